@@ -1,0 +1,89 @@
+"""Every error that the library raises for a stream."""
+
+from typing import Any
+
+
+class ResumableStreamError(Exception):
+    """The root of the library's errors."""
+
+    _summary = "went wrong"
+
+    def __init__(self, stream_id: str, detail: str = "") -> None:
+        # Both stay in `args`, from which pickle and Celery rebuild an exception.
+        super().__init__(stream_id, detail)
+        self.stream_id = stream_id
+
+    def __str__(self) -> str:
+        detail = self.args[1]
+        return f"stream {self.stream_id!r} {self._summary}" + (f": {detail}" if detail else "")
+
+
+class StreamNotFound(ResumableStreamError):
+    """No stream has this id."""
+
+    _summary = "is unknown"
+
+
+class StreamExpired(ResumableStreamError):
+    """The outcome is known, but the text is gone."""
+
+    _summary = "no longer has its text"
+
+
+class StreamExists(ResumableStreamError):
+    """The id is taken."""
+
+    _summary = "already exists"
+
+
+class StreamSuperseded(ResumableStreamError):
+    """Another producer took the stream over."""
+
+    _summary = "was taken over by another producer"
+
+
+class LimitExceeded(ResumableStreamError):
+    """`max_producers`, `max_stream_size` or `idle_timeout` was passed."""
+
+    _summary = "passed a limit"
+
+
+class BackendUnavailable(ResumableStreamError):
+    """Redis cannot be reached, or refuses."""
+
+    _summary = "cannot be served by Redis"
+
+
+class StreamInterrupted(ResumableStreamError):
+    """The text stops short of a clean end, after `offset` characters."""
+
+    _summary = "was interrupted"
+
+    def __init__(self, stream_id: str, detail: str = "", offset: int = 0) -> None:
+        super().__init__(stream_id, detail)
+        self.args: tuple[Any, ...] = (stream_id, detail, offset)
+        self.offset = offset
+
+
+class StreamFailed(StreamInterrupted):
+    """The source raised, or passed a limit."""
+
+    _summary = "failed"
+
+
+class StreamCancelled(StreamInterrupted):
+    """The stream was cancelled or deleted."""
+
+    _summary = "was cancelled"
+
+
+class ProducerLost(StreamInterrupted):
+    """The producer's process went silent or shut down."""
+
+    _summary = "lost its producer"
+
+
+class StreamRestarted(StreamInterrupted):
+    """The text that this reader had begun was replaced."""
+
+    _summary = "was restarted with new text"

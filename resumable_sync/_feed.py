@@ -1,0 +1,128 @@
+"""The recent text of one life of a stream, shared by the readers in this process.
+
+One party at a time adds text, and readers take no lock: a segment's list only grows, and the tuple of
+segments is replaced whole. Text is added before the length or ending that speaks of it, so a reader
+looks at those first and at the text second.
+"""
+
+from bisect import bisect_right
+from itertools import accumulate
+from operator import itemgetter
+
+from ._runtime import Bell
+from ._states import Phase
+from ._storage.batches import BATCH_CHARACTERS
+from ._storage.keys import Keys
+
+SEGMENT_CHUNKS = 2048
+WINDOW_SEGMENTS = 8
+
+_start = itemgetter(0)
+
+
+class Feed:
+    __slots__ = (
+        "awaited",
+        "bells",
+        "cause",
+        "end",
+        "ending",
+        "full_at",
+        "heard",
+        "keys",
+        "life",
+        "logged",
+        "segments",
+        "tail",
+    )
+
+    def __init__(self, keys: Keys, life: str, start: int = 0) -> None:
+        self.keys = keys
+        self.life = life
+        self.tail: list[str] = []
+        self.segments: tuple[tuple[int, list[str]], ...] = ((start, self.tail),)
+        self.end = start
+        self.full_at = start + BATCH_CHARACTERS
+        self.logged = start  # text before this offset is in Redis, if no segment has it
+        self.ending: Phase | None = None
+        self.cause: BaseException | None = None
+        self.heard = 0.0  # when Redis last spoke of this stream
+        self.bells: set[Bell] = set()
+        self.awaited = False
+
+    def turn(self, needed_from: int) -> None:
+        """Begin a segment, and forget old ones that end before `needed_from`."""
+        tail: list[str] = []
+        segments: tuple[tuple[int, list[str]], ...] = (*self.segments, (self.end, tail))
+        stale = max(
+            len(segments) - WINDOW_SEGMENTS,
+            bisect_right(segments, self.end - WINDOW_SEGMENTS * BATCH_CHARACTERS, key=_start),
+        )
+        spare = bisect_right(segments, needed_from, key=_start) - 1
+        segments = segments[max(0, min(stale, spare)) :]
+        self.logged = max(self.logged, segments[0][0])
+        self.segments, self.tail = segments, tail
+        self.full_at = self.end + BATCH_CHARACTERS
+
+    def jump(self, offset: int) -> None:
+        """Carry on at `offset`, and leave what lies before it to the log."""
+        self.logged = max(self.logged, offset)
+        tail: list[str] = []
+        self.segments, self.tail = ((offset, tail),), tail
+        self.end, self.full_at = offset, offset + BATCH_CHARACTERS
+
+    def finish(self, ending: Phase, length: int = 0, cause: BaseException | None = None) -> None:
+        if self.ending is None:
+            self.logged = max(self.logged, length)
+            self.cause = cause
+            self.ending = ending
+            self.wake()
+
+    def wake(self) -> None:
+        self.awaited = False
+        for bell in tuple(self.bells):
+            bell.ring()
+
+
+class Tap:
+    """A place in a feed. It holds on to one segment at most, however far behind it falls."""
+
+    __slots__ = ("_chunks", "_feed", "_index")
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._chunks: list[str] = []
+        self._index = 0
+
+    def take(self, offset: int) -> list[str]:
+        """Chunks from `offset`, which is where the last take ended, to the end of one segment."""
+        chunks = self._chunks
+        growing = chunks is self._feed.tail  # asked first: a segment that was closed by then is whole
+        taken = chunks[self._index :]
+        if taken or growing:
+            self._index += len(taken)
+            return taken
+        return self._seek(offset)
+
+    def _seek(self, offset: int) -> list[str]:
+        segments = self._feed.segments
+        found = bisect_right(segments, offset, key=_start)
+        if not found:
+            return []
+        start, chunks = segments[found - 1]
+        seen = chunks[:]
+        taken, missing = drop(seen, offset - start)
+        if not missing:
+            self._chunks, self._index = chunks, len(seen)
+        return taken
+
+
+def drop(chunks: list[str], characters: int) -> tuple[list[str], int]:
+    """The chunks without their first `characters`, and how many of those they were short of."""
+    if not characters:
+        return chunks, 0
+    starts = list(accumulate(map(len, chunks), initial=0))
+    if characters >= starts[-1]:
+        return [], characters - starts[-1]
+    index = bisect_right(starts, characters) - 1
+    return [chunks[index][characters - starts[index] :], *chunks[index + 1 :]], 0

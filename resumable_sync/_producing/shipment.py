@@ -1,0 +1,165 @@
+"""One producer's dealings with Redis: what to send next, and what an answer means. No I/O.
+
+Text is sent once, in the hope that it arrives. After any doubt, a renewal asks where the log stands and
+sending resumes from there. That one path covers a lost reply, an outage and a failover that lost the tail.
+"""
+
+from collections.abc import Callable
+
+from .._feed import Tap
+from .._monitor import logger
+from .._runtime import Signal
+from .._states import Phase
+from .._storage import batches
+from .._storage.batches import BATCH_CHARACTERS
+from .._storage.keys import Keys
+from .._storage.store import Change, milliseconds, new_token, offsets
+from .._storage.transport import Setting
+from .producer import Producer
+
+_BATCHES_A_TURN = 8
+_RENEW = b"running"
+
+
+class Shipment:
+    def __init__(
+        self, setting: Setting, keys: Keys, progress: Signal, post: Callable[["Shipment", bool], None]
+    ) -> None:
+        self.producer = Producer(setting, keys, progress, lambda now: post(self, now))
+        self.owner = new_token()
+        self.claimed = False
+        self.followed = False
+        self.called = False  # a follower has announced itself since the last send
+        self.unsure = False
+        self.forgotten = False  # Redis has lost the stream; the source runs on for this process's readers
+        self.outcome: Phase | None = None
+        self.silent_since: float | None = None  # None for a writer, which may be silent for ever
+        self.failing_since = 0.0
+        self._monitor = setting.monitor
+        self._keys = keys
+        self._token = self.owner.encode()
+        self._tap = Tap(self.producer.feed)
+        self._offset = self._units = 0
+        self._head = b"0-0"
+        self._long_chunk, self._long_at = "", 0
+        self._farewell: Phase | None = None  # an ending to send with no more text before it
+
+    def renewal(self) -> Change:
+        return self._keys, self._token, self._head, _RENEW, b""
+
+    def collect(self, changes: list[Change]) -> bool:
+        """Add this stream's next changes. Returns whether there are more than one turn allows."""
+        producer = self.producer
+        ending = producer.stopping  # read first: once it is set, the text is complete
+        if self.called:
+            self.called, self.followed = False, True
+        if self.forgotten:
+            self.outcome = ending
+            return False
+        producer.queued = producer.flushed = False
+        if self._farewell:
+            ending = self._farewell
+        elif self.unsure:
+            changes.append(self.renewal())
+            return False
+        else:
+            feed, turns = producer.feed, _BATCHES_A_TURN
+            while self._offset < feed.end:
+                if not turns:
+                    return True
+                turns -= 1
+                chunks, part = self._tap.take(self._offset) if not self._long_chunk else [], False
+                if self._long_chunk or (chunks and len(chunks[0]) > BATCH_CHARACTERS):
+                    chunks, part = self._next_part(chunks)
+                elif not chunks:
+                    break  # `put` is between its two steps, and will post again
+                batch, self._offset, units = batches.encode(feed.life, self._offset, chunks, part)
+                self._units += units
+                head, self._head = self._head, b"%d-%d" % (self._offset, self._units)
+                changes.append((self._keys, self._token, head, self._head, batch))
+        if ending:
+            changes.append(
+                (self._keys, self._token, self._head, ending.encode(), milliseconds(producer.span))
+            )
+        return False
+
+    def accept(self, change: Change, answer: int | bytes) -> None:
+        producer = self.producer
+        target = change[3]
+        if isinstance(answer, int) or (answer == b"stopping" and target != _RENEW):
+            producer.stored = int(target[: target.index(b"-")])
+            if isinstance(answer, int):
+                self.followed = answer > 0
+            else:
+                producer.stop(Phase.CANCELLED)
+        elif not answer.startswith(b"@"):
+            self._accept_phase(target, Phase(answer.decode()))
+        elif target == _RENEW:
+            self._resume_from(answer[1:])
+        elif self._farewell:
+            self._head = answer[1:]
+            producer.post(True)
+        else:
+            # Changes behind this one may have moved the log since, so only a lone renewal is believed.
+            self.unsure = True
+            producer.post(True)
+
+    def notice(self, phase: Phase) -> None:
+        """Take word from another caller's script. Runs in any thread."""
+        producer = self.producer
+        if phase is Phase.RUNNING:
+            self.called = True
+        elif phase is Phase.STOPPING:
+            producer.stop(Phase.CANCELLED)
+        else:  # deleted or replaced: the text is void
+            self._farewell = Phase.CANCELLED
+            producer.stop(phase)
+            producer.feed.finish(phase)
+        producer.post(True)
+
+    def _accept_phase(self, target: bytes, phase: Phase) -> None:
+        producer = self.producer
+        if phase in (Phase.RUNNING, Phase.STOPPING):
+            if phase is Phase.STOPPING:
+                producer.stop(Phase.CANCELLED)
+            if self.unsure:
+                self._resume_from(self._head)
+        elif phase is Phase.UNKNOWN or (phase is Phase.LOST and self._farewell is Phase.LOST):
+            self._forget()
+        elif phase is Phase.DELETED and target != b"cancelled":
+            self.notice(phase)  # the farewell takes the marker away
+        else:
+            producer.stop(phase)
+            self.outcome = phase
+
+    def _resume_from(self, head: bytes) -> None:
+        producer = self.producer
+        self._head, (self._offset, self._units) = head, offsets(head)
+        if self._offset < producer.stored:
+            self._monitor.count("repairs")
+        producer.stored = self._offset
+        producer.cut_off = self.unsure = False
+        self.failing_since = 0.0
+        self._tap, self._long_chunk = Tap(producer.feed), ""
+        if self._offset < producer.feed.segments[0][0]:
+            self._farewell = self._farewell or Phase.LOST  # Redis lost text that memory no longer has
+        producer.post(True)
+
+    def _forget(self) -> None:
+        producer = self.producer
+        if not self.forgotten and not producer.feed.ending:
+            logger.error(
+                "Redis has lost stream %r; only this process can still read it", self._keys.stream_id
+            )
+        self.forgotten = producer.cut_off = producer.queued = True
+        producer.stored = 0  # keep what memory has: the log cannot serve a slow reader any more
+        self.outcome = producer.stopping
+
+    def _next_part(self, chunks: list[str]) -> tuple[list[str], bool]:
+        if chunks:
+            [self._long_chunk], self._long_at = chunks, 0  # a long chunk has a segment to itself
+        part = self._long_chunk[self._long_at : self._long_at + BATCH_CHARACTERS]
+        self._long_at += BATCH_CHARACTERS
+        if self._long_at >= len(self._long_chunk):
+            self._long_chunk = ""
+        return [part], bool(self._long_chunk)

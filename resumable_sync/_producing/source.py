@@ -1,0 +1,69 @@
+"""Checks, opens, drains and closes a user's source."""
+
+import inspect
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from .._monitor import logger
+from .._runtime import Runtime
+from .._states import Phase
+from .producer import Producer
+
+Source = Callable[[], Iterable[str]] | Iterable[str]
+
+
+def check_source(make_stream: object) -> None:
+    if inspect.iscoroutinefunction(make_stream) or inspect.isasyncgenfunction(make_stream):
+        raise TypeError("make_stream is async; it must give a blocking iterable of str")
+    if not callable(make_stream):
+        _check_iterable(make_stream, "is")
+
+
+def _check_iterable(source: object, verb: str) -> None:
+    kind = type(source).__name__
+    if isinstance(source, str | bytes | bytearray):
+        raise TypeError(f"make_stream {verb} a bare {kind}; give an iterable of str, such as [text]")
+    if not isinstance(source, Iterable):
+        blocking = "a blocking" if isinstance(source, AsyncIterable) or inspect.isawaitable(source) else "an"
+        raise TypeError(f"make_stream {verb} {kind}; it must give {blocking} iterable of str")
+
+
+def discard(source: object) -> None:
+    """Close a source, if it can be closed. Its text is settled by now, so a failure is only logged."""
+    try:
+        if isinstance(source, Iterable) and hasattr(source, "close"):
+            source.close()
+    except Exception:
+        logger.exception("Closing a source failed")
+
+
+@contextmanager
+def opened(make_stream: Source) -> Iterator[Iterator[str]]:
+    source = make_stream() if callable(make_stream) else make_stream
+    iterator: object = source
+    try:
+        _check_iterable(source, "returned")
+        yield (iterator := iter(source))
+    finally:
+        discard(iterator)
+        if iterator is not source:
+            discard(source)
+
+
+def drain(runtime: Runtime, producer: Producer, make_stream: Source) -> None:
+    try:
+        if producer.stopping:
+            return discard(make_stream)
+        with opened(make_stream) as chunks:
+            put = producer.put
+            for chunk in chunks:
+                if not isinstance(chunk, str):
+                    raise TypeError(f"the source yielded {type(chunk).__name__}; chunks must be str")
+                if not put(chunk):
+                    if not runtime.alive:
+                        runtime.park()
+                    break
+    except BaseException as error:
+        producer.fail(error)
+    else:
+        producer.stop(Phase.DONE)

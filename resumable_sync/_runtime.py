@@ -1,0 +1,237 @@
+"""Threads or greenlets, and forks: the only module that knows gevent.
+
+Nothing that can block is made at import, since gunicorn's --preload imports before it forks and patches.
+"""
+
+import _thread
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, Protocol
+
+_TIME_SLICE = 0.005
+_parked: list[object] = []
+
+
+def short_lock() -> AbstractContextManager[object]:
+    """A lock for a section that never blocks, logs or calls users' code.
+
+    Greenlets cannot interleave in such a section, so a native lock is right before and after
+    patching, and far cheaper than gevent's. It is re-entrant, so a finalizer cannot deadlock on it.
+    """
+    return _thread.RLock()
+
+
+class Bell(Protocol):
+    """Wakes one waiter. A ring is kept until the next wait; a wait may also return for no reason."""
+
+    def ring(self) -> None:
+        """Never blocks and takes no lock, so a finalizer may call it."""
+
+    def wait(self, timeout: float | None = None) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Runtime:
+    """This process, unpatched. A fork or `monkey.patch_all()` brings a new runtime."""
+
+    def __init__(self) -> None:
+        # False in a forked child, where greenlets outlive the fork and must stop by themselves.
+        self.alive = True
+        self._allocate = threading.Lock
+
+    def spawn(self, name: str, work: Callable[[], object]) -> None:
+        threading.Thread(target=work, name=f"resumable-sync-{name}", daemon=True).start()
+
+    def bell(self) -> Bell:
+        return _ThreadBell(self._allocate())
+
+    def pacer(self) -> Callable[[], None] | None:
+        """What a loop that may never block must call, so that others get their turn."""
+        return None
+
+    def park(self) -> NoReturn:
+        """Stop for good without unwinding: the parent process runs the `finally` blocks."""
+        _parked.append(bell := self.bell())
+        while True:
+            bell.wait()
+
+
+class _ThreadBell:
+    __slots__ = ("_silent",)
+
+    def __init__(self, lock: threading.Lock) -> None:
+        self._silent = lock
+        lock.acquire()
+
+    def ring(self) -> None:
+        if self._silent.locked():
+            try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of a ring)
+                self._silent.release()
+            except RuntimeError:  # another thread rang first
+                pass
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._silent.acquire(True, -1 if timeout is None else max(timeout, 0))
+
+    def close(self) -> None:
+        pass
+
+
+class _GeventRuntime(Runtime):
+    def __init__(self) -> None:
+        import gevent
+        import gevent.hub
+        import gevent.monkey
+
+        super().__init__()
+        self.gevent = gevent
+        self.hub: Any = gevent.get_hub()
+        self.new_waiter: Any = gevent.hub.Waiter
+        self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
+        self.home = self.native_thread()
+
+    def spawn(self, name: str, work: Callable[[], object]) -> None:
+        self.gevent.spawn(work)
+
+    def bell(self) -> Bell:
+        return _GreenBell(self)
+
+    def pacer(self) -> Callable[[], None]:
+        loop_time = self.hub.loop.now
+        turn = deadline = 0.0
+
+        def pace() -> None:
+            nonlocal turn, deadline
+            if turn != loop_time():  # the caller has blocked since, so the loop has run
+                turn, deadline = loop_time(), 0.0
+            elif not deadline:
+                deadline = time.monotonic() + _TIME_SLICE
+            elif time.monotonic() > deadline:
+                deadline = 0.0
+                self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
+
+        return pace
+
+
+class _GreenBell:
+    __slots__ = ("_alarm", "_alarm_at", "_loop", "_rung", "_runtime", "_waiter")
+
+    def __init__(self, runtime: _GeventRuntime) -> None:
+        self._runtime = runtime
+        self._loop = runtime.hub.loop
+        self._waiter: Any = None
+        self._rung = False
+        self._alarm: Any = None
+        self._alarm_at = 0.0
+
+    def ring(self) -> None:
+        runtime = self._runtime
+        if runtime.native_thread() != runtime.home:
+            self._loop.run_callback_threadsafe(self.ring)
+        elif (waiter := self._waiter) is None:
+            self._rung = True
+        else:
+            self._waiter = None
+            self._loop.run_callback(waiter.switch, None)
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._rung:
+            self._rung = False
+            return
+        # An earlier alarm is left running: waking once for nothing beats a new timer for each chunk.
+        if timeout is not None and (self._alarm is None or time.monotonic() + timeout < self._alarm_at):
+            self.close()
+            self._alarm_at = time.monotonic() + timeout
+            self._alarm = self._loop.timer(max(timeout, 0))
+            self._alarm.start(self._go_off, update=True)
+        self._waiter = waiter = self._runtime.new_waiter(self._runtime.hub)
+        try:
+            waiter.get()
+        finally:
+            self._waiter = None
+
+    def _go_off(self) -> None:
+        self.close()
+        self.ring()
+
+    def close(self) -> None:
+        if self._alarm is not None and self._runtime.native_thread() == self._runtime.home:
+            alarm, self._alarm = self._alarm, None
+            alarm.close()
+
+
+class Signal:
+    """Lets any number of callers wait for a condition, with no lock."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._bells: set[Bell] = set()
+
+    def notify(self) -> None:
+        for bell in tuple(self._bells):
+            bell.ring()
+
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        bell = self._runtime.bell()
+        try:
+            self._bells.add(bell)
+            while not condition():
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                bell.wait(left)
+            return True
+        finally:
+            self._bells.discard(bell)
+            bell.close()
+
+
+class Crew:
+    """Background work that can be waited for."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._jobs: set[object] = set()
+        self._finished = Signal(runtime)
+
+    def spawn(self, name: str, work: Callable[[], object]) -> None:
+        def job() -> None:
+            try:
+                work()
+            finally:
+                self._jobs.discard(job)
+                self._finished.notify()
+
+        self._jobs.add(job)
+        try:
+            self._runtime.spawn(name, job)
+        except RuntimeError:  # out of threads
+            self._jobs.discard(job)
+            raise
+
+    def wait(self, timeout: float) -> None:
+        self._finished.wait_for(lambda: not self._jobs, timeout)
+
+
+_runtimes: dict[bool, Runtime] = {}
+
+
+def current() -> Runtime:
+    monkey = sys.modules.get("gevent.monkey")
+    green = monkey is not None and monkey.is_module_patched("threading")
+    return _runtimes.get(green) or _runtimes.setdefault(green, _GeventRuntime() if green else Runtime())
+
+
+def _after_fork() -> None:
+    for runtime in _runtimes.values():
+        runtime.alive = False
+    _runtimes.clear()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_after_fork)

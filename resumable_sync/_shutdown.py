@@ -1,0 +1,104 @@
+"""Lets producers finish when the process exits, and tells readers of those that cannot."""
+
+import atexit
+import concurrent.futures.thread
+import math
+import signal
+import sys
+import threading
+import time
+import weakref
+from typing import Any, Protocol
+
+from . import _runtime
+
+_MARGIN = 1.5  # before gunicorn kills the worker: enough to notice, and to store the endings
+
+
+class Finishing(Protocol):
+    def finish_at_exit(self, since: float, limit: float, *, final: bool) -> None: ...
+
+
+_engines: weakref.WeakSet[Finishing] = weakref.WeakSet()
+_hooked: _runtime.Runtime | None = None
+_worker: Any = None
+_stopping_since = 0.0
+_impatient = False
+
+
+def watch(engine: Finishing) -> None:
+    global _hooked, _worker, _stopping_since
+    _engines.add(engine)
+    if _hooked is _runtime.current():
+        return
+    _hooked, _worker, _stopping_since = _runtime.current(), None, 0.0
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    if threading.main_thread().is_alive():
+        # By the time atexit runs, thread pools refuse work, which breaks a source that uses one.
+        # This private hook runs before theirs, since it was registered later.
+        threading._register_atexit(_before_pools_stop)  # type: ignore[attr-defined]
+
+
+def be_impatient(*_: object) -> None:
+    """Do not wait for producers at exit: Ctrl-C and reloads must be quick in development."""
+    global _impatient
+    _impatient = True
+
+
+def out_of_time() -> bool:
+    """Whether gunicorn is about to kill this worker. Open responses can keep it from exiting in time."""
+    return _time_left() <= 0
+
+
+def _time_left() -> float:
+    global _stopping_since
+    worker = _gunicorn_worker()
+    if worker is None or worker.alive:
+        return math.inf
+    _stopping_since = _stopping_since or time.monotonic()
+    return (
+        0 if _impatient else float(_stopping_since + worker.cfg.graceful_timeout - _MARGIN - time.monotonic())
+    )
+
+
+def _gunicorn_worker() -> Any:
+    """The worker is found as the owner of its own signal handler, so that users configure nothing."""
+    global _worker
+    if _worker is None and (base := sys.modules.get("gunicorn.workers.base")):
+        worker = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if isinstance(worker, base.Worker):
+            _worker = worker
+            for name in ("worker_int", "worker_abort"):
+                hook = getattr(worker.cfg, name)
+                worker.cfg.set(name, _impatient_then(hook))
+    return _worker
+
+
+def _impatient_then(hook: Any) -> Any:
+    def both(worker: Any) -> None:
+        be_impatient()
+        hook(worker)
+
+    return both
+
+
+def _before_pools_stop() -> None:
+    # Threads that are not daemons keep the program running, and it may go on using its streams.
+    pools = concurrent.futures.thread._threads_queues
+    others = (t for t in threading.enumerate() if t is not threading.main_thread() and t not in pools)
+    _finish(final=all(thread.daemon for thread in others))
+
+
+def _at_exit() -> None:
+    _finish(final=True)
+
+
+def _finish(*, final: bool) -> None:
+    since, limit = time.monotonic(), _time_left()
+    if _worker is not None and _worker.cfg.timeout:  # an exiting worker sends no heartbeat
+        limit = min(limit, _worker.cfg.timeout - 1 - _MARGIN)
+    if _impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        limit, final = 0, True
+    for engine in list(_engines):
+        engine.finish_at_exit(since, limit, final=final)

@@ -1,0 +1,48 @@
+"""A batch of chunks, as it is both logged and published: `<life> <start> <end> <kind> <body>`.
+
+Always valid UTF-8, so that any client can carry it.
+"""
+
+BATCH_CHARACTERS = 32 * 1024  # escaped, a character takes at most 11 bytes: 352 KiB a batch
+
+PLAIN = "p"  # the chunks, joined by the separator
+ESCAPED = "e"  # the same with Python's backslash escapes, for text with a separator or a lone surrogate
+PLAIN_PART = "P"  # as above, but a part of one long chunk, which the next batch continues
+ESCAPED_PART = "E"
+WHOLE = (PLAIN, ESCAPED)
+# Published only:
+ENDING = "!"  # the body is a phase, and `end` the final length
+NOTICE = "?"  # to an inbox: an owner stands in place of the life, and the body is a phase
+
+SEPARATOR = "\x1f"
+
+
+def encode(life: str, start: int, chunks: list[str], part: bool = False) -> tuple[bytes, int, int]:
+    """The batch, its end offset, and its length in UTF-16 units."""
+    body = SEPARATOR.join(chunks)
+    separators = len(chunks) - 1
+    end = start + len(body) - separators
+    units = utf16_length(body) - separators
+    if body.count(SEPARATOR) == separators:
+        try:
+            return f"{life} {start} {end} {PLAIN_PART if part else PLAIN} {body}".encode(), end, units
+        except UnicodeEncodeError:
+            pass
+    body = SEPARATOR.join(chunk.encode("unicode_escape").decode() for chunk in chunks)
+    return f"{life} {start} {end} {ESCAPED_PART if part else ESCAPED} {body}".encode(), end, units
+
+
+def parse(message: bytes) -> tuple[str, int, int, str, str]:
+    life, start, end, kind, body = message.decode().split(" ", 4)
+    return life, int(start), int(end), kind, body
+
+
+def chunks_of(kind: str, body: str) -> list[str]:
+    chunks = body.split(SEPARATOR)
+    if kind in (PLAIN, PLAIN_PART):
+        return chunks
+    return [chunk.encode().decode("unicode_escape") for chunk in chunks]
+
+
+def utf16_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode("utf-16-le", "surrogatepass")) // 2

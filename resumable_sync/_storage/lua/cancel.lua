@@ -1,0 +1,24 @@
+-- Returns {1 if there was something to stop, messages...}.
+local sentinel, log = KEYS[1], KEYS[2]
+local token = ARGV[ARGUMENTS + 1]
+local GRACE = 1500 -- how long followers wait for the producer's last text; it sends twice a second
+local s = load(sentinel)
+
+if s.phase ~= 'running' and s.phase ~= 'pending' and s.phase ~= 'lost' then
+  return {s.stopper == token and 1 or 0}
+end
+redis.call('HSET', sentinel, 'stopper', token)
+if s.owned then
+  -- The owner ends it, once it has stored what its own readers saw. A lost one still may, if it returns.
+  redis.call('HSET', sentinel, 'state', 'stopping')
+  tell_owner(s, 'stopping')
+end
+if s.phase == 'running' then
+  enter(sentinel, log, 'stopping', GRACE)
+else
+  if not s.owned then
+    enter(sentinel, log, 'cancelled', 0)
+  end
+  tell_readers(log, s, 'cancelled')
+end
+return {1, unpack(said)}

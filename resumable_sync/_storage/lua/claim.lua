@@ -1,0 +1,38 @@
+-- Reserves an id or makes a producer its owner, as far as `mode` allows.
+-- Returns {'claimed', life, replaced, listeners, messages...} or {the phase that stands in the way}.
+local sentinel, log = KEYS[1], KEYS[2]
+local mode, token, new_life, inbox, span = unpack(ARGV, ARGUMENTS + 1)
+local s = load(sentinel)
+
+local free = s.phase == 'unknown' or s.phase == 'deleted'
+if s.owner == token and not free then
+  return {'claimed', s.life, s.replaced, 1}
+end
+
+local blank = s.state == 'pending' and s.head == EMPTY
+local dead = s.phase == 'failed' or s.phase == 'lost' or s.phase == 'pending'
+if not (free or (mode == 'write' and blank) or (mode == 'create' and dead)
+    or (mode == 'takeover' and (dead or s.phase == 'running'))) then
+  return {s.phase}
+end
+
+-- Fails for a user who may not publish, before anything is written.
+local listeners = redis.call(PUBLISH, log, '- 0 0 - ')
+local life, replaced = new_life, '0'
+if blank then
+  life, replaced = s.life, s.replaced
+elseif not free then
+  -- A producer that never stored its end may have shown its own readers more than the log holds.
+  replaced = s.state == 'failed' and s.head == EMPTY and s.replaced or '1'
+end
+
+-- HSET goes first: a full Redis refuses a script only at its first write.
+redis.call('HSET', sentinel, 'v', VERSION, 'life', life, 'replaced', replaced, 'owner', token,
+  'inbox', inbox, 'head', EMPTY)
+redis.call('DEL', log)
+enter(sentinel, log, mode == 'reserve' and 'pending' or 'running', tonumber(span))
+if not free and not blank then
+  tell_readers(log, s, 'replaced')
+  tell_owner(s, 'replaced')
+end
+return {'claimed', life, replaced, listeners, unpack(said)}

@@ -1,0 +1,50 @@
+-- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, batches...}.
+-- The first batch is the one that holds `offset`; for a UTF-16 offset beyond the end, the last one.
+local sentinel, log = KEYS[1], KEYS[2]
+local offset, unit = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2]
+local PAGE_CHARACTERS, PAGE_BATCHES, PAGE_BYTES = 262144, 1024, 450000
+
+local function ends_of(id)
+  local characters, units = string.match(id, '(%d+)-(%d+)')
+  return tonumber(characters), tonumber(units)
+end
+
+-- A character is one unit or two, so half of the distance left never overshoots.
+local function characters_before(units, head)
+  local length, total_units = ends_of(head)
+  if units >= total_units then
+    return math.max(length - 1, 0)
+  end
+  local at = math.max(units - (total_units - length) - 1, 0)
+  while true do
+    local entry = redis.call('XRANGE', log, whole(at + 1), '+', 'COUNT', 1)[1]
+    if not entry then
+      return at
+    end
+    local end_characters, end_units = ends_of(entry[1])
+    if end_units > units then
+      return at
+    end
+    at = end_characters + math.floor((units - end_units) / 2)
+  end
+end
+
+local s = load(sentinel)
+local reply = {s.phase, s.life, s.replaced, s.head, 0, EMPTY}
+if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
+  reply[5] = 1
+  if unit == 'utf16' then
+    offset = characters_before(offset, s.head)
+  end
+  local entries = redis.call('XRANGE', log, whole(offset + 1), whole(offset + PAGE_CHARACTERS),
+    'COUNT', PAGE_BATCHES)
+  local size = 0
+  for n, entry in ipairs(entries) do
+    size = size + #entry[2][2] + 16
+    if size > PAGE_BYTES then
+      break
+    end
+    reply[6], reply[6 + n] = entries[1][1], entry[2][2]
+  end
+end
+return reply

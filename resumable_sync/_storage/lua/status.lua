@@ -1,0 +1,17 @@
+-- Returns {phase, life, head} for each stream, flat. With 'follow', tells each producer of its follower.
+local follow = ARGV[ARGUMENTS + 1] == 'follow'
+local reply = {}
+for n = 1, #KEYS, 2 do
+  local ok, s = pcall(load, KEYS[n])
+  if not ok then
+    if not follow then
+      error(s)
+    end
+    s = {phase = 'unknown', life = '', head = EMPTY} -- one unreadable stream must not blind the rest
+  elseif follow and s.phase == 'running' then
+    tell_owner(s, 'running')
+  end
+  local at = #reply
+  reply[at + 1], reply[at + 2], reply[at + 3] = s.phase, s.life, s.head
+end
+return reply
