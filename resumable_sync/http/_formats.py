@@ -1,0 +1,141 @@
+"""How chunks and endings look on the wire. No I/O."""
+
+import re
+from json.encoder import encode_basestring_ascii
+from typing import ClassVar, Literal
+
+from .._states import StreamState
+
+Format = Literal["events", "json", "framed", "ai-sdk", "raw"]
+
+END_MARK = ".end"  # added to the cursor in the id of the last event
+
+_LINE_END = re.compile(r"\r\n?|\n")
+_EVENT_END = re.compile(r"(?:\r\n|\r(?!\n)|\n)(\r\n?|\n)")  # the group is the blank line
+
+
+class Encoder:
+    """`life` and an offset make a cursor. Methods that return None ask for the response to be aborted."""
+
+    headers: ClassVar = {"Content-Type": "text/event-stream; charset=utf-8"}
+    heartbeat = ": keep-alive\n\n"
+    event_source = True  # the client reconnects by itself, and understands `reset`
+    countable = False  # the client can count the stream's text, for ?resumeAt=
+
+    def __init__(self, life: str) -> None:
+        self._life = life
+
+    def chunks(self, chunks: list[str], end: int) -> str:
+        """`end` is the offset after the last chunk."""
+        if len(chunks) == 1:
+            return f"id: {self._life}.{end}\ndata: {self._data(chunks[0])}\n\n"
+        offset = end - sum(map(len, chunks))
+        return "".join(
+            [f"id: {self._life}.{(offset := offset + len(c))}\ndata: {self._data(c)}\n\n" for c in chunks]
+        )
+
+    def end(self, state: StreamState, offset: int) -> str | None:
+        return f'id: {self._life}.{offset}{END_MARK}\nevent: end\ndata: {{"state": "{state}"}}\n\n'
+
+    def reset(self) -> str:
+        return f"id: {self._life}.0\nevent: reset\ndata: {{}}\n\n"
+
+    def broken(self, reason: str) -> str | None:
+        """The response cannot go on, though the stream has not ended."""
+        return ""
+
+    @staticmethod
+    def _data(chunk: str) -> str:
+        return _LINE_END.sub("\ndata: ", chunk) if "\n" in chunk or "\r" in chunk else chunk
+
+
+class _Json(Encoder):
+    countable = True
+    _data = staticmethod(encode_basestring_ascii)  # type: ignore[assignment]
+
+
+class _Framed(Encoder):
+    """Holds back an event until it is whole: a heartbeat, an ending or a resume must never split one."""
+
+    def __init__(self, life: str) -> None:
+        super().__init__(life)
+        self._held: list[str] = []
+        self._edge = ""  # the end of what is held, where a blank line may have begun
+
+    def chunks(self, chunks: list[str], end: int) -> str:
+        new = "".join(chunks)
+        if end == len(new):
+            new = new.removeprefix("\ufeff")  # allowed only at the very start, where our comment now stands
+        text = self._edge + new
+        base, at, out = end - len(text), 0, list[str]()
+        for match in _EVENT_END.finditer(text):
+            blank, after = match.span(1)
+            out += text[at:blank], self._mark(base + after), match[1]
+            at = after
+        if out and self._held:
+            out[:0], self._held = self._held, []
+        if at < len(text) - 2:
+            self._held.append(text[at:-2])
+        self._edge = text[max(at, len(text) - 2) :]
+        return "".join(out)
+
+    def end(self, state: StreamState, offset: int) -> str | None:
+        return f"{self._last_event(state)}{super().end(state, offset)}"
+
+    def _mark(self, offset: int) -> str:
+        return f"id: {self._life}.{offset}\n"  # last in its event, so it wins over an id of the source's
+
+    def _last_event(self, state: StreamState) -> str:
+        """A finished source may leave out its last blank line. Half an event of any other is dropped."""
+        rest = "".join([*self._held, self._edge]).rstrip("\r\n")
+        return rest + "\n\n" if rest and state is StreamState.DONE else ""
+
+
+class _AiSdk(_Framed):
+    headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
+    event_source = False
+
+    def end(self, state: StreamState, offset: int) -> str:
+        if state is StreamState.DONE:
+            return self._last_event(state)
+        if state is StreamState.CANCELLED:
+            return 'data: {"type":"abort"}\n\ndata: [DONE]\n\n'
+        return self.broken(state)
+
+    def broken(self, reason: str) -> str:
+        # The client takes a plain close for success.
+        part = f'{{"type":"error","errorText":"The stream was interrupted: {reason}."}}'
+        return f"data: {part}\n\ndata: [DONE]\n\n"
+
+    def _mark(self, offset: int) -> str:
+        return ""
+
+
+class _Raw(Encoder):
+    headers: ClassVar = {"Content-Type": "text/plain; charset=utf-8"}
+    heartbeat = ""
+    event_source = False
+    countable = True
+
+    def chunks(self, chunks: list[str], end: int) -> str:
+        return "".join(chunks)
+
+    def end(self, state: StreamState, offset: int) -> str | None:
+        return "" if state is StreamState.DONE else None
+
+    def broken(self, reason: str) -> None:
+        return None
+
+
+_ENCODERS = {"events": Encoder, "json": _Json, "framed": _Framed, "ai-sdk": _AiSdk, "raw": _Raw}
+
+
+def format_name(format: object) -> str:
+    name = format.strip().lower() if isinstance(format, str) else None
+    if name not in _ENCODERS:
+        raise ValueError(f"format must be one of {', '.join(_ENCODERS)}, not {format!r}")
+    return name
+
+
+def encoder_class(name: str) -> type[Encoder]:
+    return _ENCODERS[name]

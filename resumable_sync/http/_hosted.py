@@ -1,0 +1,44 @@
+"""A source that runs inside a framework's surroundings, once its request is out of the way."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+from .._producing.source import Source, check_source, discard, opened
+from .._runtime import current
+from ._body import Body
+from ._response import StreamResponse
+
+_LONGEST_WAIT = 30  # for a response that is neither sent, closed nor collected
+
+
+class HostedSource:
+    def __init__(self, source: Source, surroundings: Callable[[], AbstractContextManager[object]]) -> None:
+        check_source(source)
+        self._source: Source | None = source
+        self._surroundings = surroundings
+        self._released = False
+        self._bell = current().bell()
+
+    def release(self) -> None:
+        """Let the source start."""
+        self._released = True
+        self._bell.ring()
+
+    def release_with(self, response: StreamResponse) -> None:
+        """Start when the server first reads or closes the response, or when middleware drops it."""
+        if isinstance(response.body, Body):
+            response.body.on_handover.append(weakref.finalize(response.body, self.release))
+
+    def __iter__(self) -> Iterator[str]:
+        if not self._released:
+            self._bell.wait(_LONGEST_WAIT)
+        self._bell.close()
+        with self._surroundings():
+            source, self._source = self._source, None
+            with opened(() if source is None else source) as chunks:
+                yield from chunks
+
+    def close(self) -> None:
+        source, self._source = self._source, None
+        discard(source)

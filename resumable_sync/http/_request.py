@@ -1,0 +1,41 @@
+"""Where a request asks to start."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs
+
+from .._following.positions import Utf16Offset, position_of
+from ._formats import END_MARK
+
+
+class Start(NamedTuple):
+    cursor: str | None = None
+    skip: Utf16Offset | int = 0
+    after_end: bool = False
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self.cursor or self.skip)
+
+
+def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
+    """Raises a ValueError that is fit to show to the client: it repeats nothing of the request."""
+    query = environ.get("QUERY_STRING", "")
+    parameters = parse_qs(query) if "lastEventId" in query or "resumeAt" in query else {}
+    from_query, resume_at = (parameters.get(name, [""])[-1].strip() for name in ("lastEventId", "resumeAt"))
+
+    if event_id := environ.get("HTTP_LAST_EVENT_ID", "").strip() or from_query:
+        cursor = event_id.lower().removesuffix(END_MARK)
+        try:
+            position_of(0, cursor)
+        except ValueError:
+            raise ValueError("The last event id is not one that this server sent.") from None
+        return Start(cursor, after_end=len(cursor) < len(event_id))
+
+    try:
+        offset = Utf16Offset(resume_at or 0)
+    except ValueError:
+        raise ValueError("resumeAt must be a whole number, 0 or more.") from None
+    if offset.units and not countable:
+        raise ValueError("resumeAt is for the raw and json formats; send Last-Event-ID instead.")
+    return Start(skip=offset if offset.units else 0)

@@ -1,0 +1,175 @@
+"""From a request and a stream to a status, headers and a body."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+from wsgiref.types import StartResponse, WSGIEnvironment
+from wsgiref.util import is_hop_by_hop
+
+from .. import _shutdown
+from .._context import ResumableStreamContext
+from .._errors import BackendUnavailable, LimitExceeded, StreamExpired, StreamNotFound, StreamRestarted
+from .._following.reader import StreamReader
+from .._monitor import logger
+from .._options import Seconds, check_id, seconds
+from .._producing.source import Source, check_source, discard
+from ._body import Body
+from ._formats import Encoder, Format, encoder_class, format_name
+from ._request import Start, start_of
+
+_HEADERS = {
+    "Cache-Control": "no-cache, no-store, no-transform",
+    "X-Content-Type-Options": "nosniff",
+}
+_UNBUFFERED = {
+    "X-Accel-Buffering": "no",
+    "Content-Encoding": "identity",  # compressing middleware buffers, but leaves an encoded response alone
+}
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_DEVELOPMENT_SERVERS = ("Werkzeug/", "WSGIServer/")
+
+
+@dataclass
+class StreamResponse:
+    """What to send. It is a WSGI application too: `return response(environ, start_response)`."""
+
+    status: int
+    headers: dict[str, str]
+    body: Iterable[bytes]
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        start_response(f"{self.status} {HTTPStatus(self.status).phrase}", list(self.headers.items()))
+        return self.body
+
+
+def respond(
+    context: ResumableStreamContext,
+    environ: Mapping[str, Any],
+    stream_id: str | None,
+    make_stream: Source | None = None,
+    *,
+    format: Format = "events",
+    heartbeat: Seconds | None = 15,
+    headers: Mapping[str, str] | None = None,
+) -> StreamResponse:
+    """Answer a request with the stream, from where the request asks. Without `make_stream`, only resume."""
+    name, extra_headers = format_name(format), _checked(headers or {})
+    gap = None if heartbeat is None else seconds("heartbeat", heartbeat)
+    if make_stream is not None:
+        check_source(make_stream)
+    if environ.get("SERVER_SOFTWARE", "").startswith(_DEVELOPMENT_SERVERS):
+        _shutdown.be_impatient()
+
+    exchange = _Exchange(context, environ, name, gap, make_stream)
+    try:
+        response = exchange.answer(stream_id)
+    finally:
+        discard(exchange.unused_source)
+    merged = {**_HEADERS, **response.headers, **extra_headers}
+    response.headers = dict({key.lower(): (key, value) for key, value in merged.items()}.values())
+    if exchange.method == "HEAD":
+        discard(response.body)
+        response.body = iter(())  # not a list, from which servers would work out a Content-Length
+    return response
+
+
+class _Exchange:
+    def __init__(
+        self,
+        context: ResumableStreamContext,
+        environ: Mapping[str, Any],
+        format: str,
+        heartbeat: float | None,
+        source: Source | None,
+    ) -> None:
+        self.method = environ.get("REQUEST_METHOD", "GET").upper()
+        self.unused_source = source
+        self._context = context
+        self._environ = environ
+        self._encoder: type[Encoder] = encoder_class(format)
+        self._ai_sdk = format == "ai-sdk"
+        self._heartbeat = heartbeat
+
+    def answer(self, stream_id: str | None) -> StreamResponse:
+        try:
+            start = start_of(self._environ, countable=self._encoder.countable)
+        except ValueError as error:
+            return _plain(400, str(error))
+        if start.after_end:
+            return _plain(204)
+        if stream_id is None:
+            return self._missing(404, "There is no such stream.")
+        starts = self.unused_source is not None and not start.resumes
+        try:
+            check_id(stream_id)
+        except ValueError as error:  # ids come from URLs, so this is the client's mistake
+            return _plain(400, f"{error}.") if starts else self._missing(404, "There is no such stream.")
+
+        try:
+            return self._stream(stream_id, start)
+        except StreamNotFound:
+            if starts and self.method == "HEAD":
+                return self._streaming([])
+            return self._missing(404, "There is no such stream.")
+        except StreamExpired:
+            return self._missing(410, "The stream's text is gone.")
+        except StreamRestarted:
+            return _plain(409, "The stream's text was replaced; start again from the beginning.")
+        except (BackendUnavailable, LimitExceeded) as error:
+            logger.info("Refused a request: %s", error)
+            return self._unavailable()
+
+    def _stream(self, stream_id: str, start: Start) -> StreamResponse:
+        reopen = partial(self._context.resume_existing_stream, stream_id)
+        try:
+            reader, reset = self._open(stream_id, start), False
+        except StreamRestarted:
+            if not (start.cursor and self._encoder.event_source):
+                raise
+            reader, reset = reopen(), True
+        return self._streaming(Body(reader, reopen, self._encoder, self._heartbeat, reset=reset))
+
+    def _open(self, stream_id: str, start: Start) -> StreamReader:
+        source = self.unused_source
+        if source is None or start.resumes or self.method == "HEAD":
+            return self._context.resume_existing_stream(stream_id, start.skip, after=start.cursor)
+        try:
+            self.unused_source = None
+            return self._context.resumable_stream(stream_id, source)
+        except (BackendUnavailable, LimitExceeded):
+            self.unused_source = source
+            raise
+
+    def _streaming(self, body: Iterable[bytes]) -> StreamResponse:
+        return StreamResponse(200, {**self._encoder.headers, **_UNBUFFERED}, body)
+
+    def _missing(self, status: int, text: str) -> StreamResponse:
+        return _plain(204) if self._ai_sdk else _plain(status, text)
+
+    def _unavailable(self) -> StreamResponse:
+        accepted = self._environ.get("HTTP_ACCEPT", "").lower()
+        if self._encoder.event_source and self.method == "GET" and "text/event-stream" in accepted:
+            return self._streaming([b"retry: 1000\n\n"])  # an EventSource gives up for good on any error
+        response = _plain(503, "Streams are unavailable for now.")
+        response.headers["Retry-After"] = "1"
+        return response
+
+
+def _plain(status: int, text: str = "") -> StreamResponse:
+    if not text:
+        return StreamResponse(status, {}, [])
+    return StreamResponse(status, {"Content-Type": "text/plain; charset=utf-8"}, [f"{text}\n".encode()])
+
+
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"headers must map str to str, but {name!r} maps to {type(value).__name__}")
+        if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
+            raise ValueError(f"headers: {name!r} holds a character that a header cannot carry")
+    # WSGI forbids these, and the AI SDK's own set has one.
+    return {name: value for name, value in headers.items() if not is_hop_by_hop(name)}

@@ -1,0 +1,25 @@
+import threading
+import time
+from concurrent.futures import Future
+
+
+def wait_until(condition, timeout=15):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
+        time.sleep(0.005)
+    return value
+
+
+def background(work, *args):
+    """Run in a daemon thread, so that a hang fails one test and not the whole run."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(work(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
