@@ -98,14 +98,14 @@ class Engine:
         )
 
     def close(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         try:
             self.outbox.progress.wait_for(lambda: not self.outbox.shipments, timeout)
         finally:  # also on a second Ctrl-C
             self.outbox.abandon()
             self.outbox.close()
             self.outbox.progress.wait_for(lambda: not self.outbox.shipments, self.setting.options.io_timeout)
-        if timeout > 0:
-            self._sources.wait(_LAST_WORDS)
+        self._sources.wait(min(deadline, self.outbox.settled_at + _LAST_WORDS) - time.monotonic())
         for feed in self._feeds.prune():
             feed.finish(Phase.UNREACHABLE, cause=RuntimeError("its context was closed"))
         self._feeds.prune()

@@ -29,6 +29,7 @@ class Outbox:
         self.shipments: dict[str, Shipment] = {}  # by owner
         self.latest: dict[str, Shipment] = {}  # by stream id
         self.progress = Signal(setting.runtime)
+        self.settled_at = 0.0
         self._setting = setting
         self._store = store
         self._channels = channels
@@ -257,5 +258,6 @@ class Outbox:
             if self.latest.get(stream_id) is shipment:
                 del self.latest[stream_id]
         self._setting.monitor.count(_COUNTERS.get(outcome, outcome.value))
+        self.settled_at = time.monotonic()
         self.shipments.pop(shipment.owner)
         producer.settle(outcome)

@@ -85,7 +85,7 @@ class CustomCommands:
         try:
             return [_as_bytes(value) for value in self._publisher.eval(call.script.source, keys, args)]
         except Exception as error:
-            self.sharded |= "CROSSSLOT" in str(error)  # a cluster: the retry sends one slot a call
+            self.sharded |= "slot" in str(error).lower()  # a cluster: the retry sends one slot a call
             return _trouble(error)
 
 

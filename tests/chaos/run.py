@@ -1,0 +1,245 @@
+"""A seeded run of random jobs and faults: cd tests && python -m chaos.run --streams 10000 --faults 1000"""
+
+import argparse
+import contextlib
+import json
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import redis
+from support.processes import MODES, TESTS, free_port, kill_tree, running
+from support.proxy import Proxy
+from support.servers import Server
+from support.waiting import background
+
+from .checker import judge
+
+WORKERS = 4
+STREAMS_A_SECOND = 25
+WITHOUT_TTL = """
+local found = {}
+for _, key in ipairs(redis.call('KEYS', '*')) do
+  if redis.call('PTTL', key) == -1 then found[#found + 1] = key end
+end
+return found
+"""
+
+
+def plan_jobs(dice, streams):
+    jobs = []
+    for n in range(streams):
+        first = dice.choice(
+            [["start"], ["start"] * 3, ["create"], ["write"], ["reserve", "write"], ["reserve"]]
+        )
+        later = ["follow"] * dice.randrange(1, 4)
+        later += dice.choices(
+            [[], ["cancel"], ["take over"], ["create"], ["delete", "start"]], [10, 2, 3, 1, 1]
+        )[0]
+        for k, action in enumerate(first + later):
+            delay = 0.01 * k if k < len(first) else dice.uniform(0, 0.6)
+            job = {"do": action, "id": f"s{n}", "attempt": f"s{n}/{k}"}
+            jobs.append((n / STREAMS_A_SECOND + delay, dice.randrange(WORKERS), job))
+    return sorted(jobs, key=lambda planned: planned[0])
+
+
+class Rig:
+    def __init__(self, stack, package):
+        self.stack = stack
+        self.server = stack.enter_context(Server())
+        self.proxy = stack.enter_context(Proxy(self.server.port))
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.path = f"{package}:{TESTS}" if package else str(TESTS)
+        self.workers = [self.start_worker(n) for n in range(WORKERS)]
+        self.losses, self.pauses, self.without_ttl = [], [], set()
+
+    def start_worker(self, n):
+        journal = tempfile.mkstemp(dir=self.folder)[1]
+        command = [sys.executable, "-m", "chaos.worker", MODES[n % 2], self.proxy.url, journal]
+        options = {
+            "env": {"PYTHONPATH": self.path},
+            "cwd": self.folder,
+            "stdin": subprocess.PIPE,
+            "bufsize": 0,
+        }
+        return self.stack.enter_context(running(command, **options))
+
+    def give(self, n, job):
+        with contextlib.suppress(BrokenPipeError):  # it was just killed
+            self.workers[n].stdin.write(json.dumps(job).encode() + b"\n")
+
+    def journal(self):
+        # A killed worker may leave half a line.
+        return [
+            json.loads(line) for file in self.folder.iterdir() for line in file.read_text().split("\n")[:-1]
+        ]
+
+    def check_ttls(self):
+        self.without_ttl.update(self.server.client.eval(WITHOUT_TTL, 0))
+
+
+class Faults:
+    """Each public method is one fault, undone when it returns unless the library has to undo it."""
+
+    def __init__(self, rig, dice):
+        self._rig, self._dice, self._proxy, self._server = rig, dice, rig.proxy, rig.server
+
+    def _linger(self):
+        time.sleep(self._dice.uniform(0.05, 0.4))
+
+    def _links(self, subscriber):
+        links = [link for link in list(self._proxy.links) if link.subscriber == subscriber]
+        return links[: self._dice.randrange(1, 5)]
+
+    def _messages(self, change):
+        self._proxy.on_message = change
+        self._linger()
+        self._proxy.on_message = lambda link, message: [message]
+
+    def _command(self, fault, cure):
+        self._server.client.execute_command(*fault.split())
+        self._linger()
+        self._server.client.execute_command(*cure.split())
+
+    def _evict(self, suffix):
+        keys = sorted(self._server.client.keys(f"*:{suffix}"), key=lambda key: (len(key), key))
+        self._rig.losses.append(time.time())
+        for key in keys[-10:]:
+            self._server.client.delete(key)
+
+    def kill_connections(self):
+        for link in self._links(self._dice.random() < 0.5):
+            link.kill()
+
+    def half_open_connections(self):
+        side = self._dice.choice(["requests", "replies"])
+        for link in self._links(self._dice.random() < 0.5):
+            link.swallows.add(side)
+
+    def lose_messages(self):
+        self._messages(lambda link, message: [message] * random.randrange(2))
+
+    def repeat_messages(self):
+        self._messages(lambda link, message: [message, message])
+
+    def delay_messages(self):
+        held = {}
+
+        def delay(link, message):
+            held.setdefault(link, []).append(message)
+            return [] if random.random() < 0.8 else held.pop(link)[::-1]
+
+        self._messages(delay)
+
+    def drop_replies(self):
+        self._proxy.on_command = lambda command: command[0].startswith(b"EVAL") and random.random() < 0.3
+        self._linger()
+        self._proxy.on_command = lambda command: False
+
+    def flush_scripts(self):
+        self._server.client.script_flush()
+
+    def freeze_redis(self):
+        self._server.process.send_signal(signal.SIGSTOP)
+        time.sleep(self._dice.choice([0.1, 0.3, 1.2]))
+        self._server.process.send_signal(signal.SIGCONT)
+
+    def restart_with_data(self):
+        self._server.stop(keep_data=True)
+        self._server.start()
+
+    def restart_without_data(self):
+        self._rig.check_ttls()
+        self._server.stop()
+        self._rig.losses.append(time.time())
+        self._server.start()
+
+    def restart_from_an_older_snapshot(self):
+        self._server.client.save()
+        self._linger()
+        kill_tree(self._server.process)
+        self._rig.losses.append(time.time())
+        self._server.start()
+
+    def read_only(self):
+        self._command(f"REPLICAOF 127.0.0.1 {free_port()}", "REPLICAOF NO ONE")
+
+    def out_of_memory(self):
+        self._command("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0")
+
+    def evict_logs(self):
+        self._evict("log")
+
+    def evict_sentinels(self):
+        self._evict("state")
+
+    def kill_a_worker(self):
+        n = self._dice.randrange(WORKERS)
+        old, self._rig.workers[n] = self._rig.workers[n], self._rig.start_worker(n)
+        kill_tree(old)
+
+    def pause_a_worker(self):
+        worker = self._dice.choice(self._rig.workers)
+        worker.send_signal(signal.SIGSTOP)
+        self._rig.pauses.append(background(lambda: time.sleep(1.5) or worker.send_signal(signal.SIGCONT)))
+
+
+ALL_FAULTS = [name for name in vars(Faults) if not name.startswith("_")]
+
+
+def follow_schedule(began, schedule, act):
+    for at, *step in schedule:
+        time.sleep(max(0, began + at - time.monotonic()))
+        act(*step)
+
+
+def run(seed, streams, faults, kinds=ALL_FAULTS, package=None):
+    """Returns the problems, how the readers ended, and a report. `package` is a folder with another build."""
+    dice = random.Random(seed)
+    jobs = plan_jobs(dice, streams)
+    names = [name for _ in range(faults // len(kinds) + 1) for name in dice.sample(kinds, len(kinds))][
+        :faults
+    ]
+    schedule = [(streams / STREAMS_A_SECOND * n / faults, name) for n, name in enumerate(names)]
+
+    with contextlib.ExitStack() as stack:
+        rig = Rig(stack, package)
+        injector, began = Faults(rig, dice), time.monotonic() + 1.5
+
+        def inject(name):
+            getattr(injector, name)()
+            with contextlib.suppress(redis.ConnectionError):
+                rig.check_ttls()
+
+        injecting = background(follow_schedule, began, schedule, inject)
+        follow_schedule(began, jobs, rig.give)
+        injecting.result()
+        for task in rig.pauses:
+            task.result()
+        for worker in rig.workers:
+            worker.stdin.close()
+        problems = [f"a worker exited with {code}" for worker in rig.workers if (code := worker.wait(60))]
+        rig.check_ttls()
+        journal = rig.journal()
+
+    problems += judge(journal, {job["id"] for *_, job in jobs if job["do"] == "delete"}, rig.losses)
+    problems += [f"no TTL: {key}" for key in rig.without_ttl]
+    endings = Counter(entry["ending"] for entry in journal if entry["kind"] == "transcript")
+    report = f"seed {seed}: {streams} streams, {faults} faults, {endings.total()} readers {dict(endings)}"
+    if problems:
+        report = "\n".join([report, *(f"{at:8.2f} s  {name}" for at, name in schedule), *problems])
+    return problems, endings, report
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option, default in (("--seed", 1), ("--streams", 500), ("--faults", 50)):
+        parser.add_argument(option, type=int, default=default)
+    problems, _, report = run(**vars(parser.parse_args()))
+    print(f"{report}\n{len(problems)} problems")
+    sys.exit(bool(problems))

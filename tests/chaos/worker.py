@@ -1,0 +1,128 @@
+"""Does the jobs on its standard input, each in a thread, and appends what happened to a file."""
+
+import sys
+
+if sys.argv[1] == "gevent":
+    from gevent import monkey
+
+    monkey.patch_all()
+
+import json
+import logging
+import os
+import random
+import select
+import threading
+import time
+import traceback
+
+from chaos.texts import text_of
+from resumable_sync import (
+    BackendUnavailable,
+    ResumableStreamContext,
+    ResumableStreamError,
+    StreamNotFound,
+)
+
+url, journal = sys.argv[2], os.open(sys.argv[3], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+context = ResumableStreamContext(url, lease=1, watchdog_interval=0.2, shutdown_timeout=5)
+
+
+def record(**fields):
+    os.write(journal, json.dumps(fields).encode() + b"\n")
+
+
+class Crashes(logging.Handler):
+    def emit(self, entry):
+        if entry.exc_info and entry.exc_info[0] is not OnPurpose:
+            record(kind="crash", trace="".join(traceback.format_exception(entry.exc_info[1])))
+
+
+class OnPurpose(Exception):
+    pass
+
+
+def source(job):
+    record(kind="source", **job)
+    chunks, fails = text_of(job["attempt"])
+    for chunk in chunks:
+        yield chunk
+        time.sleep(random.choice([0, 0.002, 0.02, 0.04]))
+    if fails:
+        raise OnPurpose
+
+
+def read(job, reader):
+    """Reads to the end, reconnecting by cursor now and then, and whenever Redis is away."""
+    chunks, ending, tries, cursor = [], None, 0, reader.cursor
+    while ending is None:
+        try:
+            reader = reader or context.resume_existing_stream(job["id"], after=cursor)
+            for chunk in reader:
+                chunks.append(chunk)
+                if random.random() < 0.01:
+                    break
+            else:
+                ending = "clean"
+        except ResumableStreamError as error:
+            tries += 1
+            if not isinstance(error, BackendUnavailable) or tries > 5:
+                ending = type(error).__name__
+            time.sleep(0.1)
+        cursor, reader = reader.cursor if reader else cursor, None
+    record(kind="transcript", chunks=chunks, ending=ending, **job)
+
+
+def write(job):
+    with context.writer(job["id"], restart=job["do"] == "take over") as writer:
+        for chunk in source(job):
+            writer.write(chunk)
+
+
+def follow(job):
+    for _ in range(10):
+        try:
+            return read(job, context.resume_existing_stream(job["id"]))
+        except (StreamNotFound, BackendUnavailable):
+            time.sleep(0.05)
+
+
+ACTIONS = {
+    "start": lambda job: read(job, context.resumable_stream(job["id"], lambda: source(job))),
+    "create": lambda job: read(job, context.create_new_resumable_stream(job["id"], lambda: source(job))),
+    "reserve": lambda job: context.reserve(job["id"], timeout=1),
+    "write": write,
+    "take over": write,
+    "follow": follow,
+    "cancel": lambda job: context.cancel(job["id"]),
+    "delete": lambda job: context.delete(job["id"]),
+}
+
+
+def do(job):
+    try:
+        ACTIONS[job["do"]]({**job, "began": time.time()})
+    except (ResumableStreamError, OnPurpose):
+        pass
+    except BaseException:
+        record(kind="crash", trace=traceback.format_exc())
+    finally:
+        open_jobs.remove(job)
+
+
+logging.getLogger("resumable_sync").addHandler(Crashes())
+open_jobs, pending = [], b""
+while select.select([0], [], []) and (data := os.read(0, 65536)):
+    *lines, pending = (pending + data).split(b"\n")
+    for line in lines:
+        open_jobs.append(job := json.loads(line))
+        threading.Thread(target=do, args=[job], daemon=True).start()
+
+deadline = time.monotonic() + 20
+while time.monotonic() < deadline:
+    stats = context.stats()
+    if not (open_jobs or stats.producers or stats.readers or stats.subscriptions):
+        break
+    time.sleep(0.05)
+else:
+    record(kind="hang", jobs=open_jobs, stats=repr(stats))

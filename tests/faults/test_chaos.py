@@ -1,0 +1,44 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from chaos.checker import judge_transcript
+from chaos.run import ALL_FAULTS, run
+from chaos.texts import text_of
+
+import resumable_sync
+
+pytestmark = pytest.mark.slow
+
+# Each build has one safeguard cut out: (file, the safeguard, what stands in its place).
+BROKEN_BUILDS = {
+    "no gap repair": [("_following/feeds.py", "if start != feed.end:", "if False:")],
+    "no fencing": [
+        ("_storage/lua/append.lua", "f[1] ~= owner", "not f[1]"),
+        ("_storage/lua/claim.lua", "tell_owner(s, 'replaced')", ""),
+    ],
+}
+
+
+def test_a_short_run_with_every_fault_breaks_no_guarantee():
+    problems, endings, report = run(seed=1, streams=500, faults=2 * len(ALL_FAULTS))
+    assert not problems, report
+    assert endings["clean"] > 100, report  # errors alone would pass too
+
+
+@pytest.mark.parametrize("build", BROKEN_BUILDS)
+def test_the_checker_catches_a_broken_build(build, tmp_path):
+    package = shutil.copytree(Path(resumable_sync.__file__).parent, tmp_path / "resumable_sync")
+    for name, safeguard, nothing in BROKEN_BUILDS[build]:
+        text = (package / name).read_text()
+        assert text.count(safeguard) == 1
+        (package / name).write_text(text.replace(safeguard, nothing))
+    problems, _, report = run(seed=2, streams=150, faults=12, kinds=["lose_messages"], package=tmp_path)
+    assert any(problem.startswith("wrong text") for problem in problems), report
+
+
+def test_the_checker_catches_a_silent_short_end():
+    attempt = next(name for n in range(99) if len(text_of(name := f"s/{n}")[0]) > 1)
+    short = {"id": "s", "chunks": text_of(attempt)[0][:-1]}
+    assert judge_transcript({**short, "ending": "clean"}) == "silent short end"
+    assert judge_transcript({**short, "ending": "ProducerLost"}) is None

@@ -1,0 +1,120 @@
+import pytest
+from support.sources import Feeder, take
+
+ROUND_TRIP = """
+    def round_trip(name):
+        go = threading.Event()
+        def source():
+            yield "a"
+            go.wait()
+            yield "b"
+        own = context.resumable_stream(name, source)
+        other = follower.resume_existing_stream(name)
+        first = next(other)
+        go.set()
+        return [first, *other, *own]
+
+    context, follower = connect(), connect(watchdog_interval=600)
+"""
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_context_works_after_gevent_patches(child, used):
+    code = f"""{ROUND_TRIP}
+    if {used}:
+        round_trip("before")
+    import warnings; warnings.simplefilter("ignore")
+    from gevent import monkey; monkey.patch_all()
+    import gevent
+    say([job.get() for job in [gevent.spawn(round_trip, str(n)) for n in range(20)]])
+    """
+    script = child(code)
+    assert script.hear() == [["a", "b", "a", "b"]] * 20
+    assert script.process.wait(10) == 0
+
+
+def test_a_forked_child_works_and_leaves_the_parents_streams_alone(child, connect, mode):
+    code = f"""{ROUND_TRIP}
+    def counting():
+        try:
+            for n in range(100):
+                yield f"{{n}} "
+                time.sleep(0.01)
+        finally:
+            say(["closed in the parent", os.getpid() == parent])
+
+    parent = os.getpid()
+    context.resumable_stream("parent", counting)
+    across = follower.resume_existing_stream("parent")
+    text = next(across)
+    if os.fork() == 0:
+        say(["child", round_trip("child"), context.stats().done])
+        time.sleep(0.2)
+        sys.exit()
+    os.wait()
+    say(["parent", text + "".join(across), round_trip("after")])
+    """
+    script = child(code, mode)
+    assert sorted(script.hear() for _ in range(3)) == [
+        ["child", ["a", "b", "a", "b"], 1],
+        ["closed in the parent", True],
+        ["parent", "".join(f"{n} " for n in range(100)), ["a", "b", "a", "b"]],
+    ]
+    assert connect().has_existing_stream("parent") == "done"
+
+
+@pytest.mark.parametrize("chunk", ["x", ""])
+def test_a_source_that_never_blocks_starves_neither_greenlets_nor_leases(child, chunk):
+    code = f"""
+        def busy():
+            while True:
+                sum(range(20_000))
+                yield {chunk!r}
+
+        context, states = connect(lease=1), set()
+        context.resumable_stream("s", busy).close()
+        until = time.monotonic() + 2.5
+        while time.monotonic() < until:
+            states.add(context.has_existing_stream("s"))
+        say([sorted(states), context.cancel("s")])
+    """
+    assert child(code, "gevent").hear() == [["running"], True]
+
+
+def test_a_native_thread_can_write_under_gevent(child):
+    code = """
+        import gevent
+        context = connect()
+        with context.writer("s") as writer:
+            reading = gevent.spawn(list, context.resume_existing_stream("s"))
+            gevent.get_hub().threadpool.apply(lambda: [writer.write(str(n)) for n in range(5000)])
+        say(reading.get() == list(map(str, range(5000))))
+    """
+    assert child(code, "gevent").hear() is True
+
+
+def test_readers_that_time_out_or_are_killed_disturb_nobody(child, connect):
+    code = """
+        import gc, gevent
+        context = connect()
+        reader = context.resume_existing_stream("s")
+        first = next(reader)
+        with gevent.Timeout(0.01, False):
+            next(reader)
+        for round in range(20):
+            jobs = [gevent.spawn(lambda: list(context.resume_existing_stream("s"))) for _ in range(20)]
+            gevent.sleep(round / 5000)
+            gevent.killall(jobs)
+            del jobs
+            gc.collect()
+        gevent.idle()  # the hub holds the last greenlets that it ran
+        gc.collect()
+        say(context.stats().readers)
+        say([first, *reader, *context.resume_existing_stream("s")])
+    """
+    source = Feeder("a")
+    take(connect().resumable_stream("s", source), 1)
+    script = child(code, "gevent")
+    assert script.hear() == 1
+    source.end("b")
+    assert script.hear() == ["a", "b", "a", "b"]
