@@ -157,6 +157,7 @@ class ResumableStreamContext:
 
     def _engine(self) -> Engine:
         runtime = _runtime.current()
+        runtime.check_thread()
         # Callers may race to make one; it has no thread or connection yet, so the loser's just goes.
         return self._engines.get(runtime) or self._engines.setdefault(
             runtime, Engine(runtime, self._backend, self._options)

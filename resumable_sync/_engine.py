@@ -57,7 +57,8 @@ class Engine:
         shipment = self.outbox.latest.get(stream_id)
         if shipment is None or (forgotten and not shipment.forgotten):
             return None
-        return None if shipment.producer.feed.ending is Phase.PENDING else shipment.producer
+        let_go = shipment.producer.feed.ending in (Phase.PENDING, Phase.REPLACED, Phase.DELETED)
+        return None if let_go else shipment.producer
 
     def look_up(self, keys: Keys, position: Position) -> Page:
         """Redis has the last word. Where it has none, a producer in this process speaks for its stream."""

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
 _TIME_SLICE = 0.005
+_GREENLETS_ONLY = "under gevent, call resumable_sync from a greenlet, not from a native thread of its pool"
 _parked: list[object] = []
 
 
@@ -54,6 +55,12 @@ class Runtime:
         """What a loop that may never block must call, so that others get their turn."""
         return None
 
+    def check_thread(self) -> None:
+        """Raise unless the calling thread may use this runtime's connections."""
+
+    def pass_on_exit(self, error: BaseException) -> None:
+        """Ctrl-C, and a signal handler's exit, land in whichever greenlet runs; they are the program's."""
+
     def park(self) -> NoReturn:
         """Stop for good without unwinding: the parent process runs the `finally` blocks."""
         _parked.append(bell := self.bell())
@@ -91,6 +98,8 @@ class _GeventRuntime(Runtime):
         super().__init__()
         self.gevent = gevent
         self.hub: Any = gevent.get_hub()
+        if not self.hub.main_hub:
+            raise RuntimeError(_GREENLETS_ONLY)
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
@@ -103,19 +112,25 @@ class _GeventRuntime(Runtime):
 
     def pacer(self) -> Callable[[], None]:
         loop_time = self.hub.loop.now
-        turn = deadline = 0.0
+        turn, deadline = loop_time(), time.monotonic() + _TIME_SLICE
 
         def pace() -> None:
             nonlocal turn, deadline
-            if turn != loop_time():  # the caller has blocked since, so the loop has run
-                turn, deadline = loop_time(), 0.0
-            elif not deadline:
-                deadline = time.monotonic() + _TIME_SLICE
-            elif time.monotonic() > deadline:
-                deadline = 0.0
+            if turn == loop_time():  # the caller has not blocked since the last call
+                if time.monotonic() < deadline:
+                    return
                 self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
+            turn, deadline = loop_time(), time.monotonic() + _TIME_SLICE
 
         return pace
+
+    def check_thread(self) -> None:
+        if self.native_thread() != self.home:
+            raise RuntimeError(_GREENLETS_ONLY)
+
+    def pass_on_exit(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self.hub.handle_system_error(type(error), error, error.__traceback__)
 
 
 class _GreenBell:
@@ -143,6 +158,8 @@ class _GreenBell:
         if self._rung:
             self._rung = False
             return
+        if self._runtime.native_thread() != self._runtime.home:  # a writer that was handed to the pool
+            return time.sleep(_TIME_SLICE)
         # An earlier alarm is left running: waking once for nothing beats a new timer for each chunk.
         if timeout is not None and (self._alarm is None or time.monotonic() + timeout < self._alarm_at):
             self.close()
@@ -204,14 +221,14 @@ class Crew:
             try:
                 work()
             finally:
-                self._jobs.discard(job)
+                self._jobs.discard(ticket)
                 self._finished.notify()
 
-        self._jobs.add(job)
+        self._jobs.add(ticket := object())
         try:
             self._runtime.spawn(name, job)
         except RuntimeError:  # out of threads
-            self._jobs.discard(job)
+            self._jobs.discard(ticket)
             raise
 
     def wait(self, timeout: float) -> None:

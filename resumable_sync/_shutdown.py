@@ -1,7 +1,7 @@
 """Lets producers finish when the process exits, and tells readers of those that cannot."""
 
 import atexit
-import concurrent.futures.thread
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours)
 import math
 import signal
 import sys
@@ -32,6 +32,7 @@ def watch(engine: Finishing) -> None:
     if _hooked is _runtime.current():
         return
     _hooked, _worker, _stopping_since = _runtime.current(), None, 0.0
+    _gunicorn_worker()
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     if threading.main_thread().is_alive():
@@ -56,6 +57,8 @@ def _time_left() -> float:
     worker = _gunicorn_worker()
     if worker is None or worker.alive:
         return math.inf
+    if type(worker).__name__ == "SyncWorker" and worker.nr >= worker.max_requests:
+        return math.inf  # it is marked before its last request, and no grace period runs
     _stopping_since = _stopping_since or time.monotonic()
     return (
         0 if _impatient else float(_stopping_since + worker.cfg.graceful_timeout - _MARGIN - time.monotonic())
@@ -85,9 +88,8 @@ def _impatient_then(hook: Any) -> Any:
 
 def _before_pools_stop() -> None:
     # Threads that are not daemons keep the program running, and it may go on using its streams.
-    pools = concurrent.futures.thread._threads_queues
-    others = (t for t in threading.enumerate() if t is not threading.main_thread() and t not in pools)
-    _finish(final=all(thread.daemon for thread in others))
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    _finish(final=_worker is not None or all(thread.daemon for thread in others))
 
 
 def _at_exit() -> None:

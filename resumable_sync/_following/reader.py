@@ -29,8 +29,8 @@ class StreamReader(Generator[str, None, None]):
     @property
     def cursor(self) -> str:
         """Where this reader stands, for `resume_existing_stream(after=...)`. Opaque and URL-safe."""
-        start = self._track.start
-        return (Position(start.life, self._offset) if self._track.begun else start).cursor
+        track = self._track
+        return (Position(track.life, self._offset) if track.begun else track.start).cursor
 
     def __next__(self) -> str:
         ahead = self._ahead

@@ -51,7 +51,8 @@ class Track:
         self._runtime = origin.setting.runtime
         self._bell = self._runtime.bell()
         self.keys = keys
-        self.start = position  # with its life, once attached
+        self.life = ""
+        self.start = position
         self.offset = self._fetched = position.offset  # characters handed out, and taken in
         self.begun = False
         self._units = position.units  # still to skip
@@ -61,7 +62,6 @@ class Track:
         self._ending: Phase | None = None
         self._cause: BaseException | None = None
         if feed:
-            self.start = Position(feed.life)
             feed.bells.add(self._bell)
             self._use(feed)
         else:
@@ -134,7 +134,8 @@ class Track:
             _, start, _, kind, body = batches.parse(page.batches[0])
             units_before = page.first_end_units - batches.utf16_length("".join(batches.chunks_of(kind, body)))
             position = Position(None, start, position.units - units_before)
-        self.start = position._replace(life=page.life)
+        # Where there is no text yet, a bare offset stays bare: it is meant for whichever text comes.
+        self.start = position if not page.length and not position.life else position._replace(life=page.life)
         self.offset = self._fetched = position.offset
         self._units, self._ready, self._parts = position.units, [], []
         self._take_page(page)
@@ -144,7 +145,7 @@ class Track:
         if self._feed and self._feed is not feed:
             self._feed.bells.discard(self._bell)
         self._tap = Tap(feed)
-        self._feed = feed
+        self._feed, self.life = feed, feed.life
 
     def _take_page(self, page: Page) -> None:
         for batch in page.batches:
@@ -169,6 +170,7 @@ class Track:
     def _read_log(self, feed: Feed) -> float:
         """Returns how long to pause before going on, as `_end` and `_stall` do."""
         fetched = self._fetched
+        self._runtime.check_thread()
         try:
             page = self._origin.store.read(self.keys, fetched)
         except BackendUnavailable as error:
@@ -188,11 +190,11 @@ class Track:
         return self._end(page.phase)
 
     def _end(self, ending: Phase, cause: BaseException | None = None) -> float:
-        passed_nothing = not self.begun and not self.start.past_start
+        passed_nothing = not self.begun and not (self.start.life and self.start.past_start)
         if ending is Phase.PENDING or (ending is Phase.REPLACED and passed_nothing):
             # Its producer here has let go, or its text was replaced unseen: follow whoever comes next.
             try:
-                self._attach(Position(self.start.life, self.offset) if self.begun else self.start)
+                self._attach(Position(self.life, self.offset) if self.begun else self.start)
             except BackendUnavailable as error:
                 return self._stall(error)
             except StreamNotFound:

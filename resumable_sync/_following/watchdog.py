@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable
 
 from .._feed import Feed
-from .._monitor import logger
 from .._runtime import short_lock
 from .._states import Phase
 from .._storage.store import Status, Store
@@ -73,8 +72,8 @@ class Watchdog:
         while self._setting.runtime.alive:
             try:
                 self._check()
-            except BaseException:
-                logger.exception("The watchdog failed, and starts again")
+            except BaseException as error:
+                self._setting.survive("watchdog", error)
             with self._lock:
                 if self._urgent:
                     continue

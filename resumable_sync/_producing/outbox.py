@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 
 from .. import _shutdown
 from .._errors import LimitExceeded
@@ -13,6 +14,7 @@ from .._storage.store import Change, ClaimMode, Store, new_token
 from .._storage.transport import RETRY_DELAY, Channels, Setting, Trouble
 from .producer import Producer
 from .shipment import Shipment
+from .withdrawals import Withdrawals
 
 _UNFOLLOWED_GAP = 0.45
 _CROWDED_GAP = 0.008  # between rounds when several followed streams are busy: it lets batches form
@@ -35,6 +37,7 @@ class Outbox:
         self._channels = channels
         self._due: deque[Shipment] = deque()
         self._later: deque[Shipment] = deque()
+        self._withdrawals = Withdrawals(setting.options, store)
         self._bell = setting.runtime.bell()
         self._lock = short_lock()
         self._running = self._resting = self._hurry = self._leave = False
@@ -70,6 +73,9 @@ class Outbox:
             shipment.silent_since = None if may_idle else time.monotonic()
             self.latest[keys.stream_id] = shipment
             shipment.claimed = True
+        except BaseException:
+            self._withdrawals.add(keys, shipment.owner, mode)
+            raise
         finally:
             if not shipment.claimed:
                 del self.shipments[shipment.owner]
@@ -117,14 +123,15 @@ class Outbox:
     def _run(self) -> None:
         while self._setting.runtime.alive:
             try:
-                if self._channels:
-                    self._channels.add(self.inbox)
+                with suppress(RuntimeError):  # out of threads: renewals hear of cancels too
+                    if self._channels:
+                        self._channels.add(self.inbox)
                 self._serve()
                 if self._channels and self._setting.runtime.alive:
                     self._channels.remove(self.inbox)
                 self._setting.monitor.idle(self)
-            except BaseException:
-                logger.exception("The outbox failed, and starts again")
+            except BaseException as error:
+                self._setting.survive("outbox", error)
                 for shipment in list(self.shipments.values()):
                     shipment.unsure = True
                     self._later.append(shipment)
@@ -141,7 +148,7 @@ class Outbox:
         while self._setting.runtime.alive:
             self._resting = False
             now = time.monotonic()
-            if self.shipments:
+            if self.shipments or (self._withdrawals.waiting and not self._leave):
                 busy_at = now
             elif self._leave or now > busy_at + _LINGER:
                 return
@@ -151,6 +158,7 @@ class Outbox:
             if now >= later_at:
                 later_at = now + self._later_gap
                 self._due.extend(self._later.popleft() for _ in range(len(self._later)))
+                self._withdrawals.send()
                 if _shutdown.out_of_time():
                     self.abandon()
             if self._due and (self._hurry or now >= send_at):
@@ -205,6 +213,8 @@ class Outbox:
         shipments = [shipment for shipment in list(self.shipments.values()) if shipment.claimed]
         for shipment in shipments:
             producer = shipment.producer
+            if producer.stopping:  # in case a signal cut its `stop` short
+                self._later.append(shipment)
             if idle_timeout is None or shipment.silent_since is None:
                 continue
             if producer.active:

@@ -89,6 +89,7 @@ class Producer:
         with self._lock:
             self._outcome = state = _VOID_STATES.get(outcome) or StreamState(outcome.value)
             future = self._future
+        self.post = lambda now: None  # ends a cycle, which would keep the text until a full collection
         self.feed.finish(outcome, cause=self.cause if outcome is Phase.FAILED else None)
         if future:
             future.set_result(state)

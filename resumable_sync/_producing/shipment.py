@@ -72,7 +72,9 @@ class Shipment:
                 if self._long_chunk or (chunks and len(chunks[0]) > BATCH_CHARACTERS):
                     chunks, part = self._next_part(chunks)
                 elif not chunks:
-                    break  # `put` is between its two steps, and will post again
+                    # `put` is between its two steps; or, after a failover, it has just dropped this text.
+                    self.unsure = self._offset < feed.segments[0][0]
+                    return True
                 batch, self._offset, units = batches.encode(feed.life, self._offset, chunks, part)
                 self._units += units
                 head, self._head = self._head, b"%d-%d" % (self._offset, self._units)
@@ -152,6 +154,7 @@ class Shipment:
                 "Redis has lost stream %r; only this process can still read it", self._keys.stream_id
             )
         self.forgotten = producer.cut_off = producer.queued = True
+        self.failing_since = 0.0
         producer.stored = 0  # keep what memory has: the log cannot serve a slow reader any more
         self.outcome = producer.stopping
 

@@ -65,5 +65,6 @@ def drain(runtime: Runtime, producer: Producer, make_stream: Source) -> None:
                     break
     except BaseException as error:
         producer.fail(error)
+        runtime.pass_on_exit(error)
     else:
         producer.stop(Phase.DONE)

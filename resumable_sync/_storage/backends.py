@@ -11,7 +11,7 @@ from . import fake
 from .commands import ServerCommands
 from .custom import CustomChannels, CustomCommands, Publisher, Subscriber
 from .listener import ServerChannels
-from .routing import ClusterRouter, Router
+from .routing import ClusterRouter, Router, SentinelRouter
 from .transport import Channels, Commands, Ears, Setting
 from .wire import Dialer
 
@@ -49,15 +49,7 @@ class Backend:
             channels = None if subscriber is None else CustomChannels(setting, ears, subscriber)
             return CustomCommands(setting, publisher), channels
 
-        error = import_module("valkey").ValkeyError if _driver(client) == "valkey" else RedisError
-        timeout = setting.options.io_timeout
-        if hasattr(client, "nodes_manager"):
-            nodes = client.get_nodes()
-            dialer = Dialer(_pool_of_cluster(client), error, timeout)
-            seeds = [(node.host, node.port) for node in nodes]
-            router: Router = ClusterRouter(dialer, seeds, client.nodes_manager.address_remap)
-        else:
-            dialer, router = Dialer(self._pool or client.connection_pool, error, timeout), Router()
+        dialer, router = _route(client, self._pool, setting.options.io_timeout)
         return ServerCommands(setting, dialer, router), ServerChannels(setting, ears, dialer, router)
 
     def close(self) -> None:
@@ -116,7 +108,18 @@ def _driver(client: object) -> str | None:
     return next((name for name in ("valkey", "redis") if name in _packages(client)), None)
 
 
-def _pool_of_cluster(cluster: Any) -> Any:
-    """Any node's pool: they differ only in host and port."""
-    node_client = getattr(cluster, f"get_{_driver(cluster)}_connection")
-    return node_client(cluster.get_nodes()[0]).connection_pool
+def _route(client: Any, pool: Any, timeout: float) -> tuple[Dialer, Router]:
+    driver = _driver(client)
+    error = import_module("valkey").ValkeyError if driver == "valkey" else RedisError
+    if hasattr(client, "nodes_manager"):
+        nodes = client.get_nodes()
+        any_node = getattr(client, f"get_{driver}_connection")(nodes[0])  # they differ only in host and port
+        dialer = Dialer(any_node.connection_pool, error, timeout)
+        seeds = [(node.host, node.port) for node in nodes]
+        return dialer, ClusterRouter(dialer, seeds, client.nodes_manager.address_remap)
+    pool = pool or client.connection_pool
+    router = Router()
+    if manager := getattr(pool, "sentinel_manager", None):
+        sentinels = [Dialer(each.connection_pool, error, timeout) for each in manager.sentinels]
+        router = SentinelRouter(sentinels, pool.service_name, getattr(manager, "_force_master_ip", None))
+    return Dialer(pool, error, timeout), router

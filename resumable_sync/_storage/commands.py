@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 from .routing import Router
@@ -42,12 +43,14 @@ class ServerCommands:
         self._idle: defaultdict[Address, list[Wire]] = defaultdict(list)
         self._turns = threading.Semaphore(CONNECTIONS)
         self._outages: dict[Address, tuple[float, Trouble]] = {}
+        self._probing: set[Address] = set()
         self._closings = 0
 
     def run(self, calls: Sequence[Call], *, reserved: bool = False) -> list[Reply | Trouble]:
         began = time.monotonic()
         if reserved:
-            return self._run(calls, began)
+            # One silent node must not hold up the streams on the others: it is avoided until it answers.
+            return self._run(calls, 0 if self.sharded else began)
         with self._turns:
             return self._run(calls, began)
 
@@ -78,6 +81,8 @@ class ServerCommands:
             # Callers who queued while a server failed share that verdict, or each would wait it out in turn.
             if (outage := self._outages.get(address)) and outage[0] > began:
                 attempt.result = outage[1]
+                if self.sharded and address not in self._probing:
+                    self._probe(address)
             else:
                 groups.setdefault(address, []).append(attempt)
         return groups
@@ -118,7 +123,7 @@ class ServerCommands:
                 attempt.result = trouble
         elif code == "TRYAGAIN":
             attempt.address, attempt.asking = None, False
-        elif "READONLY" in str(reply):  # a failover: a new connection finds the new master
+        elif code == "CLUSTERDOWN" or "READONLY" in str(reply):  # another server may have taken over
             self._fail(address, [attempt], Trouble(reply))
         else:
             attempt.result = Trouble(reply)
@@ -126,13 +131,31 @@ class ServerCommands:
     def _fail(self, address: Address, attempts: list[_Attempt], trouble: Trouble) -> None:
         """A call gets a second try, on a new connection: an idle one may have died unseen."""
         self._hang_up(address)
-        self._router.doubt()
+        self._router.doubt(address)
         for attempt in attempts:
             attempt.address, attempt.asking = None, False
             attempt.failures += 1
             if attempt.failures == 2:
                 attempt.result = trouble
                 self._outages[address] = time.monotonic(), trouble
+
+    def _probe(self, address: Address) -> None:
+        def ping() -> None:
+            try:
+                with closing(self._dialer.dial(address)) as wire:
+                    wire.send([("PING",)])
+                    wire.receive_all(1)
+                self._outages.pop(address, None)
+            except Trouble:
+                self._router.doubt(address)
+            finally:
+                self._probing.discard(address)
+
+        self._probing.add(address)
+        try:
+            self._setting.crew.spawn("probe", ping)
+        except RuntimeError:  # out of threads
+            ping()
 
     def _borrow(self, address: Address) -> Wire:
         if not self._setting.runtime.alive:

@@ -113,9 +113,9 @@ class CustomChannels(Subscriptions):
                 time.sleep(RETRY_DELAY)
             else:
                 monitor.working(self)
+            if not self._wanted and not self._changed:  # in this order, or a last removal could be missed
+                return monitor.idle(self)
             if not self._changed:
-                if not self._wanted:
-                    return monitor.idle(self)
                 self._bell.wait()
 
     def _apply(self, channel: bytes) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from redis.crc import key_slot
 
-from .._monitor import logger
 from .._runtime import short_lock
 from .routing import Router
 from .transport import RETRY_DELAY, Ears, Setting, Trouble
@@ -42,8 +41,8 @@ class Subscriptions:
 
     def remove(self, channel: bytes) -> None:
         with self._lock:
-            self._wanted.discard(channel)
             self._changed.add(channel)
+            self._wanted.discard(channel)
         self._nudge()
 
     def close(self) -> None:
@@ -54,8 +53,8 @@ class Subscriptions:
         while self._setting.runtime.alive:
             try:
                 self._serve()
-            except BaseException:
-                logger.exception("The listener failed, and starts again")
+            except BaseException as error:
+                self._setting.survive("listener", error)
                 time.sleep(RETRY_DELAY)
                 self._redo(set(self._wanted))
             with self._lock:
@@ -132,9 +131,10 @@ class ServerChannels(Subscriptions):
             now = time.monotonic()
             if self._changed or now >= tend_at:
                 tend_at = self._tend(now)
-            for key, _ in self._selector.select(max(tend_at - now, 0.001)):
-                if not runtime.alive:
-                    runtime.park()
+            ready = self._selector.select(max(tend_at - now, 0.001))
+            if not runtime.alive:
+                runtime.park()
+            for key, _ in ready:
                 if key.data is None:
                     door.recv(4096)
                     self._nudged = False
@@ -219,6 +219,7 @@ class ServerChannels(Subscriptions):
                 return link
         except Trouble as trouble:
             unreachable.add(address)
+            self._router.doubt(address)
             self._report(trouble)
         self._failed.add(channel)
         return None
@@ -236,7 +237,7 @@ class ServerChannels(Subscriptions):
             self._setting.monitor.count("reconnects")
             if not str(trouble).startswith("MOVED"):
                 self._report(trouble)
-            self._router.doubt()
+            self._router.doubt(link.address)
         self._unplace(link, set(link.channels))
 
     def _unplace(self, link: _Link, channels: set[bytes]) -> None:
@@ -246,6 +247,5 @@ class ServerChannels(Subscriptions):
         self._failed |= channels
 
     def _report(self, trouble: Trouble) -> None:
-        self._router.doubt()
         self._retry_at = time.monotonic() + RETRY_DELAY
         self._setting.monitor.failing(self, trouble)

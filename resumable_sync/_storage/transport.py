@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, NamedTuple, Protocol
 
-from .._monitor import Monitor
+from .._monitor import Monitor, logger
 from .._options import Options
 from .._runtime import Crew, Runtime
 
@@ -49,6 +49,10 @@ class Setting:
     crew: Crew
     options: Options
     monitor: Monitor
+
+    def survive(self, part: str, error: BaseException) -> None:
+        logger.error("The %s failed, and starts again", part, exc_info=error)
+        self.runtime.pass_on_exit(error)
 
 
 class Commands(Protocol):

@@ -14,7 +14,7 @@ import hiredis
 
 from .transport import Trouble
 
-Address = tuple[str, int] | None  # None is the one server of a client that is not a cluster
+Address = tuple[str, int] | None  # None is the server that the client's own settings name
 Command = tuple[Any, ...]
 
 _READ_SIZE = 64 * 1024
@@ -22,10 +22,14 @@ _READ_SIZE = 64 * 1024
 
 class Dialer:
     def __init__(self, pool: Any, driver_error: type[Exception], timeout: float) -> None:
-        self._connection_class = pool.connection_class
+        # Sentinel's classes would find the master through the user's connections; the router does that.
+        self._connection_class = next(
+            c for c in pool.connection_class.__mro__ if "Sentinel" not in c.__name__
+        )
         self._driver_error = driver_error
         # Maintenance notifications need RESP 3, and would act on the user's pool.
         self._settings = {name: v for name, v in pool.connection_kwargs.items() if "maint_" not in name}
+        self._settings.pop("connection_pool", None)
         self._settings |= {
             "protocol": 2,
             "retry": None,

@@ -67,15 +67,12 @@ class Body:
 
     def _follow(self, reader: StreamReader) -> None:
         self._track = reader._track
-        self._life = self._track.start.life
-        self._encoder = self._encoder_class(self._life or "")
+        self._encoder = self._encoder_class(self._track.life)
 
     def _next_text(self) -> str:
         track, patience, deadline = self._track, self._heartbeat, 0.0
         while chunks := track.pull(patience):
-            if track.start.life != self._life:  # replaced before any of it was sent
-                self._life = track.start.life
-                self._encoder = self._encoder_class(self._life or "")
+            self._encoder.life = track.life  # it can change until the first chunk
             if text := self._encoder.chunks(chunks, track.offset):
                 return text
             if self._heartbeat:  # half an event is held back, and is no sign of life for the client

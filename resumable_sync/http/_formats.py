@@ -23,22 +23,22 @@ class Encoder:
     countable = False  # the client can count the stream's text, for ?resumeAt=
 
     def __init__(self, life: str) -> None:
-        self._life = life
+        self.life = life
 
     def chunks(self, chunks: list[str], end: int) -> str:
         """`end` is the offset after the last chunk."""
         if len(chunks) == 1:
-            return f"id: {self._life}.{end}\ndata: {self._data(chunks[0])}\n\n"
+            return f"id: {self.life}.{end}\ndata: {self._data(chunks[0])}\n\n"
         offset = end - sum(map(len, chunks))
         return "".join(
-            [f"id: {self._life}.{(offset := offset + len(c))}\ndata: {self._data(c)}\n\n" for c in chunks]
+            [f"id: {self.life}.{(offset := offset + len(c))}\ndata: {self._data(c)}\n\n" for c in chunks]
         )
 
     def end(self, state: StreamState, offset: int) -> str | None:
-        return f'id: {self._life}.{offset}{END_MARK}\nevent: end\ndata: {{"state": "{state}"}}\n\n'
+        return f'id: {self.life}.{offset}{END_MARK}\nevent: end\ndata: {{"state": "{state}"}}\n\n'
 
     def reset(self) -> str:
-        return f"id: {self._life}.0\nevent: reset\ndata: {{}}\n\n"
+        return f"id: {self.life}.0\nevent: reset\ndata: {{}}\n\n"
 
     def broken(self, reason: str) -> str | None:
         """The response cannot go on, though the stream has not ended."""
@@ -80,15 +80,15 @@ class _Framed(Encoder):
         return "".join(out)
 
     def end(self, state: StreamState, offset: int) -> str | None:
-        return f"{self._last_event(state)}{super().end(state, offset)}"
+        return f"{self._last_event(state, offset)}{super().end(state, offset)}"
 
     def _mark(self, offset: int) -> str:
-        return f"id: {self._life}.{offset}\n"  # last in its event, so it wins over an id of the source's
+        return f"id: {self.life}.{offset}\n"  # last in its event, so it wins over an id of the source's
 
-    def _last_event(self, state: StreamState) -> str:
+    def _last_event(self, state: StreamState, offset: int) -> str:
         """A finished source may leave out its last blank line. Half an event of any other is dropped."""
         rest = "".join([*self._held, self._edge]).rstrip("\r\n")
-        return rest + "\n\n" if rest and state is StreamState.DONE else ""
+        return f"{rest}\n{self._mark(offset)}\n" if rest and state is StreamState.DONE else ""
 
 
 class _AiSdk(_Framed):
@@ -97,7 +97,7 @@ class _AiSdk(_Framed):
 
     def end(self, state: StreamState, offset: int) -> str:
         if state is StreamState.DONE:
-            return self._last_event(state)
+            return self._last_event(state, offset)
         if state is StreamState.CANCELLED:
             return 'data: {"type":"abort"}\n\ndata: [DONE]\n\n'
         return self.broken(state)

@@ -1,6 +1,8 @@
 """What only a cluster, Sentinel or a user's own client can do to a stream."""
 
 import itertools
+import signal
+import socket
 import threading
 import time
 
@@ -140,3 +142,33 @@ def test_requests_to_upstash_grow_with_time_and_not_with_chunks(connect, upstash
     before, began = upstash.requests, time.monotonic()
     assert len(list(context.resumable_stream("s", tokens))) == 200
     assert upstash.requests - before <= 4 + 3 * (time.monotonic() - began)
+
+
+def test_a_frozen_node_does_not_hold_up_streams_on_the_others(stack, connect):
+    nodes = stack.enter_context(servers.cluster())
+    here, there = connect(cluster_client(nodes), lease=4), connect(cluster_client(nodes))
+    names = {key_slot(name.encode()) * 3 // 16384: name for name in "abcdefgh"}
+    stuck, healthy = Feeder(), Feeder()
+    here.resumable_stream(names[0], stuck), here.resumable_stream(names[1], healthy)
+    reader = there.resume_existing_stream(names[1])
+    nodes[0].process.send_signal(signal.SIGSTOP)
+    stuck.end("a")
+    wait_until(lambda: here.stats().redis_down)
+
+    def relay():
+        for token in map(str, range(20)):
+            healthy.send(token)
+            assert next(reader) == token
+            time.sleep(0.1)  # so that many retries for the frozen node fall in between
+
+    background(relay).result(9)  # each retry that waited for it would add two seconds
+    nodes[0].process.send_signal(signal.SIGCONT)
+    wait_until(lambda: there.has_existing_stream(names[0]) == "done")
+
+
+def test_a_silent_sentinel_is_passed_over(sentinel, stack, connect):
+    silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    working = sentinel.sentinels[0].connection_pool.connection_kwargs["port"]
+    client = redis.Sentinel([silent.getsockname(), ("127.0.0.1", working)], socket_timeout=None)
+    context = connect(client.master_for("main"), lease=2)
+    assert background(context.has_existing_stream, "s").result(10) is None

@@ -108,7 +108,7 @@ def test_a_wrong_argument_to_the_context_is_named(arguments, kind, named):
         (lambda c: Utf16Offset(-1), ValueError, "Utf16Offset"),
         (lambda c: c.resume_existing_stream("bystander", after="forged"), ValueError, "cursor"),
         (lambda c: c.resume_existing_stream("bystander", after=3), TypeError, "after"),
-        (lambda c: c.resume_existing_stream("bystander", 1, after="0" * 12 + ".1"), ValueError, "not both"),
+        (lambda c: c.resume_existing_stream("bystander", 1, after="a" * 12 + ".1"), ValueError, "not both"),
         (lambda c: c.resumable_stream("s", "a bare str"), TypeError, "bare str"),
         (lambda c: c.resumable_stream("s", async_source), TypeError, "async"),
         (lambda c: c.create_new_resumable_stream("s", async_source()), TypeError, "blocking"),

@@ -16,10 +16,13 @@ from resumable_sync import (
     StreamCancelled,
     StreamExpired,
     StreamFailed,
+    StreamRestarted,
+    StreamSuperseded,
 )
 from resumable_sync._following.watchdog import Watchdog
 from resumable_sync._storage.listener import ServerChannels
 from resumable_sync._storage.store import Store
+from resumable_sync.http import respond
 
 
 def test_every_script_is_safe_when_its_reply_is_lost(connect, proxy):
@@ -248,7 +251,7 @@ def test_one_bad_stream_does_not_hold_up_its_batch(connect, server, prefix):
     ("owner", "method"), [(Store, "append"), (Watchdog, "_check"), (ServerChannels, "_hear")]
 )
 def test_a_background_thread_survives_any_exception(connect, monkeypatch, caplog, owner, method):
-    real, failures = getattr(owner, method), [SystemExit(), MemoryError()]
+    real, failures = getattr(owner, method), [BaseException(), MemoryError()]
 
     def failing(*args):
         if failures:
@@ -263,3 +266,44 @@ def test_a_background_thread_survives_any_exception(connect, monkeypatch, caplog
     source.end("b")
     assert list(reader) == ["a", "b"]
     assert "starts again" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["resumable_stream", "create_new_resumable_stream"])
+def test_a_claim_that_timed_out_does_not_spoil_its_id(connect, own_server, method):
+    context = connect(own_server.url, lease=2)
+    list(context.resumable_stream("warm", ["a"]))
+    own_server.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(BackendUnavailable):
+        getattr(context, method)("s", never)
+    own_server.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: context.has_existing_stream("s") in (None, "pending"))
+    assert list(getattr(context, method)("s", ["a"])) == ["a"]
+
+
+def test_a_reader_of_replaced_text_waits_out_an_outage_without_spinning(connect, proxy, server, prefix):
+    context = connect(proxy.url)
+    with context.writer("s") as old:
+        body = respond(context, {}, "s", heartbeat=0.1).body
+        wait_until(lambda: server.client.pubsub_channels(f"{prefix}:inbox:*"))
+        for link in proxy.links - {*proxy.subscribers()}:
+            link.kill()
+        proxy.refusing = True
+        with connect().writer("s", restart=True) as new:
+            new.write("new")
+        with pytest.raises(StreamSuperseded):
+            wait_until(lambda: old.write(""))
+        assert background(take, body, 3).result(10) == [b": keep-alive\n\n"] * 3
+        proxy.mend()
+        assert b"data: new" in b"".join(body)
+
+
+def test_a_reservation_that_a_failover_brings_back_does_not_join_two_claims(connect, server, prefix):
+    context, key = connect(), f"{prefix}:{{s}}:state"
+    context.reserve("s")
+    reservation = server.client.hgetall(key)
+    first = context.create_new_resumable_stream("s", ["first"])
+    list(first)
+    server.client.hset(key, mapping=reservation)
+    list(context.create_new_resumable_stream("s", ["the second"]))
+    with pytest.raises(StreamRestarted):
+        context.resume_existing_stream("s", after=first.cursor)

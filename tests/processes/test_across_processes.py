@@ -188,3 +188,20 @@ def test_a_thousand_readers_share_ten_connections(child, connect, mode, own_serv
     for source in sources:
         source.end("b")
     assert follower.hear(60) == ["ab"] * 1000
+
+
+def test_a_pool_job_can_read_on_after_the_main_thread_ends(child, connect):
+    connect().resumable_stream("s", source := Feeder())
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        reader = connect().resume_existing_stream("s")
+        def job():
+            while not threading._SHUTTING_DOWN: time.sleep(0.01)
+            say()
+            say(list(reader))
+        ThreadPoolExecutor().submit(job)
+    """
+    script = child(code)
+    script.hear()
+    source.end("a")
+    assert script.hear() == ["a"]

@@ -118,3 +118,33 @@ def test_readers_that_time_out_or_are_killed_disturb_nobody(child, connect):
     assert script.hear() == 1
     source.end("b")
     assert script.hear() == ["a", "b", "a", "b"]
+
+
+def test_gevents_native_threads_can_finish_a_writer_but_get_a_clear_error_from_the_context(child):
+    code = """
+        import gevent
+        context, pool = connect(), gevent.get_hub().threadpool
+        def finish(writer):
+            with writer:
+                writer.write("a")
+            try:
+                context.resumable_stream("t", ["b"])
+            except RuntimeError as error:
+                return str(error)
+        say([pool.apply(finish, [context.writer("s")]), *context.resume_existing_stream("s")])
+    """
+    error, chunk = child(code, "gevent").hear()
+    assert ("from a greenlet" in error, chunk) == (True, "a")
+
+
+def test_ctrl_c_that_lands_in_a_source_still_ends_the_program(child):
+    code = """
+        def interrupted():
+            raise KeyboardInterrupt
+        connect().resumable_stream("s", interrupted)
+        try:
+            time.sleep(600)
+        except KeyboardInterrupt:
+            say("interrupted")
+    """
+    assert child(code, "gevent").hear() == "interrupted"

@@ -152,3 +152,21 @@ def test_a_soak_of_short_streams_leaves_nothing_behind(child, mode, own_server):
     assert script.hear() == [True, []]
     assert len(own_server.client.client_list()) == 1
     assert own_server.client.pubsub_channels() == []
+
+
+def test_a_finished_streams_text_is_freed_without_the_cycle_collector(child, mode):
+    code = """
+        import gc, weakref
+        class Chunk(str): pass
+        gc.disable()
+        context, alive = connect(), weakref.WeakSet()
+        def source(n):
+            alive.add(chunk := Chunk(n))
+            yield chunk
+        for n in range(50):
+            list(context.resumable_stream(str(n), source(n)))
+        while len(alive) > 1:  # the outbox remembers who sent last
+            time.sleep(0.01)
+        say(True)
+    """
+    assert child(code, mode).hear(10)

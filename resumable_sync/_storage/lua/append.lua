@@ -2,6 +2,7 @@
 --   owner, the head it expects, a new head, the batch     stores the batch, then publishes it
 --   owner, the head it expects, 'running', ''             renews the lease
 --   owner, the head it expects, another state, a span     ends the stream, or hands it back as pending
+--   owner, the empty head, 'withdrawn', ''                undoes a claim of an unknown id
 -- Each gets an answer: the number of listeners, '@<head>' if the log is not where the owner expects,
 -- or the phase that the stream is in.
 
@@ -26,6 +27,8 @@ local function change(sentinel, log, owner, head, target, value)
       redis.call('DEL', sentinel) -- the marker has reached the one it was left for
     end
     return state
+  elseif target == 'withdrawn' and state == 'running' then
+    return redis.call('DEL', sentinel)
   elseif is_batch then
     local answer = f[3] == head and store(sentinel, log, head, target, value) or '@' .. f[3]
     return state == 'stopping' and type(answer) == 'number' and state or answer

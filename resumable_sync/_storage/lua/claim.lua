@@ -1,7 +1,8 @@
 -- Reserves an id or makes a producer its owner, as far as `mode` allows.
 -- Returns {'claimed', life, replaced, listeners, messages...} or {the phase that stands in the way}.
 local sentinel, log = KEYS[1], KEYS[2]
-local mode, token, new_life, inbox, span = unpack(ARGV, ARGUMENTS + 1)
+-- Even a reservation's first claim brings a new life: after a failover, another may be the first again.
+local mode, token, life, inbox, span = unpack(ARGV, ARGUMENTS + 1)
 local s = load(sentinel)
 
 local free = s.phase == 'unknown' or s.phase == 'deleted'
@@ -18,20 +19,16 @@ end
 
 -- Fails for a user who may not publish, before anything is written.
 local listeners = redis.call(PUBLISH, log, '- 0 0 - ')
-local life, replaced = new_life, '0'
-if blank then
-  life, replaced = s.life, s.replaced
-elseif not free then
-  -- A producer that never stored its end may have shown its own readers more than the log holds.
-  replaced = s.state == 'failed' and s.head == EMPTY and s.replaced or '1'
-end
+-- A producer that never stored its end may have shown its own readers more than the log holds.
+local showed_nothing = free or blank or (s.state == 'failed' and s.head == EMPTY)
+local replaced = showed_nothing and s.replaced or '1'
 
 -- HSET goes first: a full Redis refuses a script only at its first write.
 redis.call('HSET', sentinel, 'v', VERSION, 'life', life, 'replaced', replaced, 'owner', token,
   'inbox', inbox, 'head', EMPTY)
 redis.call('DEL', log)
 enter(sentinel, log, mode == 'reserve' and 'pending' or 'running', tonumber(span))
-if not free and not blank then
+if not free then
   tell_readers(log, s, 'replaced')
   tell_owner(s, 'replaced')
 end

@@ -5,7 +5,7 @@
 -- The sentinel is a hash:
 --   v         the format's version
 --   state     pending, running, stopping, done, failed, cancelled, lost or deleted
---   life      names this text; it changes when the text is replaced
+--   life      names this text; each claim brings a new one
 --   replaced  1 once an earlier life may have shown text
 --   owner     the one producer that may store; inbox is the channel of its process
 --   head      the log's last id

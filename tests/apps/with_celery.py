@@ -1,0 +1,30 @@
+import os
+
+from celery import Celery
+
+from resumable_sync import ResumableStreamContext
+from resumable_sync.celery import streaming_task
+
+from . import steered
+
+app = Celery(broker=os.environ["BROKER_URL"], backend=os.environ["BROKER_URL"])
+app.conf.update(task_default_queue=os.environ["QUEUE"], worker_lost_wait=0.5)
+context = ResumableStreamContext(os.environ["CONTROL_URL"], lease=2, watchdog_interval=0.2)
+
+
+@streaming_task(app, context, bind=True, autoretry_for=[KeyError], max_retries=2, default_retry_delay=0)
+def job(self):
+    probes = {"retry": self.retry, "autoretry": lambda: {}["missing"], "pid": lambda: str(os.getpid())}
+    yield from steered.source(self.request.id, **probes)
+    return "the result"
+
+
+@streaming_task(app, context, bind=True, acks_late=True, reject_on_worker_lost=True)
+def redelivered(self):
+    yield from steered.source(self.request.id, pid=lambda: str(os.getpid()))
+
+
+@streaming_task(app, context, queue_timeout=30)
+def double(number):
+    yield f"doubling {number}"
+    return 2 * number

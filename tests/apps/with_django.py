@@ -1,0 +1,78 @@
+import os
+import sys
+import time
+from functools import partial
+
+import django
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from django.core.management import execute_from_command_line
+from django.core.wsgi import get_wsgi_application
+from django.db import connection
+from django.urls import path
+from django.utils import timezone, translation
+from support.docs import snippet
+
+from apps import steered
+from resumable_sync.django import stream_response
+
+settings.configure(
+    SECRET_KEY="test",
+    ALLOWED_HOSTS=["*"],
+    ROOT_URLCONF=__name__,
+    INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
+    MIDDLEWARE=["django.middleware.gzip.GZipMiddleware"],
+    DATABASES={
+        "default": {
+            "ENGINE": "django.db.backends.sqlite3",
+            "NAME": os.environ["DATABASE"],
+            "ATOMIC_REQUESTS": True,
+            "CONN_MAX_AGE": 600,
+        }
+    },
+    RESUMABLE_SYNC={"URL": os.environ["REDIS_URL"], "WATCHDOG_INTERVAL": 0.2, "LEASE": 2},
+)
+django.setup()
+
+
+def look_around(stream_id):
+
+    with connection.cursor() as cursor:
+        cursor.execute("select count(*) from visits where id = %s", [stream_id])
+        [rows] = cursor.fetchone()
+    return f"{translation.get_language()}, {timezone.get_current_timezone_name()}, {rows} row"
+
+
+def stream(request, stream_id=None):
+    if "write" in request.GET:
+        connection.cursor().execute("insert into visits values (%s)", [stream_id])
+    source = partial(steered.source, stream_id, look=partial(look_around, stream_id))
+    with translation.override("de"), timezone.override("Europe/Paris"):
+        response = stream_response(
+            request, stream_id, source if "start" in request.GET else None, **steered.options(request.GET)
+        )
+    if "write" in request.GET:
+        time.sleep(0.1)  # time for a source that starts too early to miss the row
+    return response
+
+
+def routes():
+
+    recipe = {"tokens": lambda question: [question]}
+    exec(snippet("docs/django.md", "BaseRenderer"), recipe)
+    return [
+        path("s", stream),
+        path("s/<stream_id>", stream),
+        path("drf/<stream_id>", recipe["Answer"].as_view()),
+    ]
+
+
+urlpatterns = routes()
+app = get_wsgi_application()
+asgi = get_asgi_application()
+
+if __name__ == "__main__":
+    execute_from_command_line(sys.argv)
+elif os.environ.get("WITH_USER"):
+    execute_from_command_line(["django", "migrate", "--verbosity=0"])
+    django.contrib.auth.get_user_model().objects.create_user("user", password="password")

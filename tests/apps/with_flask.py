@@ -1,0 +1,49 @@
+import os
+from functools import partial
+
+from flask import Flask, current_app, g, request, stream_with_context
+
+from resumable_sync.flask import ResumableStreams
+
+from . import steered
+
+app = Flask("the app")
+app.config.update(RESUMABLE_SYNC_WATCHDOG_INTERVAL="0.2", RESUMABLE_SYNC_LEASE=os.environ.get("LEASE", 2))
+streams = ResumableStreams()
+streams.init_app(app)
+if os.environ.get("USE_AT_IMPORT"):
+    list(streams.context.resumable_stream(f"import-{os.getpid()}", ["a"]))
+
+
+def look_around():
+    g.resource = "the source's"
+    return f"{current_app.name}, {g.user}, {request.args['start']}, {request.get_data(as_text=True)}"
+
+
+@app.route("/s", defaults={"stream_id": None})
+@app.route("/s/<stream_id>", methods=["GET", "POST"])
+def stream(stream_id):
+    g.user, g.stream_id, g.of_the_view = "a user", stream_id, "the view's"
+    make = partial(steered.source, stream_id, look=look_around)
+    sources = {
+        None: lambda: None,
+        "plain": lambda: make,
+        "wrapped": lambda: stream_with_context(make()),
+        "decorated": lambda: stream_with_context(lambda: make()),
+    }
+    headers = {"Connection": "keep-alive", "cache-control": "no-cache", "X-Worker": str(os.getpid())}
+    source = sources[request.args.get("start")]()
+    return streams.response(stream_id, source, headers=headers, **steered.options(request.args))
+
+
+@app.teardown_appcontext
+def tear_down(error):
+    for name in ("of_the_view", "resource"):
+        if name in g and "notes" in app.config:
+            app.config["notes"].append(g.pop(name) if name == "resource" else g.get(name))
+
+
+@app.post("/notes")
+def notes():
+    assert "user" not in g
+    return app.config.setdefault("notes", [])

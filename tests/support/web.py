@@ -1,0 +1,101 @@
+"""Web servers in processes of their own, and a client for the apps in tests/apps."""
+
+import contextlib
+import json
+import sqlite3
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import httpx
+from httpx_sse import EventSource
+
+from .docs import snippet
+from .processes import free_port, program, running
+from .waiting import wait_until
+
+GUNICORN = "gunicorn --no-control-socket -b 127.0.0.1:{port}"
+SERVERS = {
+    "wsgiref": "apps.plain {app} {port}",
+    "gevent": GUNICORN + " -k gevent apps.{app}:app",
+    "gthread": GUNICORN + " --threads 4 apps.{app}:app",
+    "sync": GUNICORN + " apps.{app}:app",
+    "waitress": "waitress --listen 127.0.0.1:{port} apps.{app}:app",
+    "flask run": "flask --app apps.{app} run --port {port}",
+    "runserver": "apps.{app} runserver --noreload 127.0.0.1:{port}",
+    "uvicorn": "uvicorn --port {port} --lifespan off apps.{app}:asgi",
+}
+
+
+class Steering:
+    """The test's end of `apps.steered.source`."""
+
+    def __init__(self, control, stream_id=None):
+        self._control = control
+        self.id = stream_id or uuid.uuid4().hex
+
+    def send(self, *orders):
+        self._control.rpush(f"orders:{self.id}", *map(json.dumps, orders))
+
+    def notes(self):
+        return self._control.lrange(f"notes:{self.id}", 0, -1)
+
+    def wait_for(self, note, times=1):
+        wait_until(lambda: self.notes().count(note) >= times, 30)
+
+
+@contextlib.contextmanager
+def site(redis, app, server="wsgiref", *arguments, url=None, env=None):
+    """Yields an HTTP client for the site; `.process` is its server and `.database` its SQLite file."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        database = Path(folder).resolve() / "test.sqlite3"
+        with contextlib.closing(sqlite3.connect(database)) as connection:
+            connection.execute("create table visits (id text)")
+        env = {
+            "REDIS_URL": url or redis.url,
+            "CONTROL_URL": redis.url,
+            "DATABASE": str(database),
+            **(env or {}),
+        }
+        command = [sys.executable, "-m", *SERVERS[server].format(app=app, port=port).split(), *arguments]
+        with (
+            running(command, port=port, env=env) as process,
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client,
+        ):
+            client.process, client.database = process, database
+            yield client
+
+
+@contextlib.contextmanager
+def nginx(*upstream_ports, read_timeout=60):
+    """Debian's nginx with the documented location block, and its default buffering."""
+    port, servers = free_port(), "".join(f"server 127.0.0.1:{upstream};" for upstream in upstream_ports)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = "".join(
+            f"{name}_temp_path {folder}/{name};"
+            for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        Path(folder, "conf").write_text(f"""
+            daemon off; pid {folder}/pid; events {{}}
+            http {{
+                {paths} access_log off; proxy_read_timeout {read_timeout}s; gzip on; gzip_types *;
+                upstream app {{ {servers} }}
+                server {{ listen 127.0.0.1:{port}; {snippet("docs/deployment.md", "proxy_pass", "nginx")} }}
+            }}""")
+        with running([program("nginx"), "-e", "stderr", "-c", f"{folder}/conf"], port=port) as process:
+            yield f"http://127.0.0.1:{port}", process
+
+
+def events(response):
+    """As a browser dispatches them: httpx-sse also reports the blank line after a comment."""
+    return (event for event in EventSource(response).iter_sse() if event.data)
+
+
+def pairs(response):
+    return [(event.event, event.data) for event in events(response)]
+
+
+def end(state):
+    return "end", f'{{"state": "{state}"}}'

@@ -1,0 +1,81 @@
+"""What a source can count on under Flask and Django."""
+
+import contextlib
+
+import psutil
+import pytest
+from support.waiting import wait_until
+from support.web import Steering, end, events, pairs, site
+
+
+@pytest.mark.parametrize("server_name", ["gevent", "gthread"])
+def test_flask_context_outlives_the_client_and_teardown_stays_right(server, server_name):
+    with site(server, "with_flask", server_name) as web:
+        web.post("/notes")
+        for way in ("plain", "wrapped", "decorated"):
+            source = Steering(server.client)
+            with web.stream("POST", f"/s/{source.id}?start={way}", content="a body"):
+                source.wait_for("started")
+            source.send({"do": "look"}, None)
+            assert pairs(web.get(f"/s/{source.id}")) == [
+                ("message", f"the app, a user, {way}, a body"),
+                end("done"),
+            ]
+            if way == "plain":  # the POST's, the source's and the GET's: each once
+                assert sorted(web.post("/notes").json()) == ["the source's", "the view's", "the view's"]
+        assert web.post("/notes").json().count("the source's") == 3
+
+
+@pytest.fixture(scope="module", params=["gevent", "runserver", "uvicorn"])
+def django(request, server):
+    with site(server, "with_django", request.param) as client:
+        yield client
+
+
+def open_databases(web):
+    master = psutil.Process(web.process.pid)
+    files = [file for process in (master, *master.children()) for file in process.open_files()]
+    return sum(file.path == str(web.database) for file in files)
+
+
+def test_django_source_has_the_language_the_zone_and_the_views_row(django, server):
+    source = Steering(server.client)
+    source.send({"do": "look"}, None)
+    response = django.get(f"/s/{source.id}?start=plain&write=1")
+    assert pairs(response) == [("message", "de, Europe/Paris, 1 row"), end("done")]
+
+
+def test_django_streams_chunk_by_chunk_behind_gzip(django, server):
+    source = Steering(server.client)
+    with django.stream("GET", f"/s/{source.id}?start=plain", headers={"Accept-Encoding": "gzip"}) as response:
+        seen = events(response)
+        for token in "abc":
+            source.send(token)
+            assert next(seen).data == token
+        source.send(None)
+
+
+def test_django_responses_and_ended_sources_hold_no_database_connection(django, server):
+    sources = [Steering(server.client) for _ in range(30)]
+    with contextlib.ExitStack() as stack:
+        seen = [
+            events(stack.enter_context(django.stream("GET", f"/s/{s.id}?start=plain&write=1")))
+            for s in sources
+        ]
+        wait_until(lambda: open_databases(django) == 0)
+        for source, each in zip(sources[:2], seen, strict=False):
+            source.send({"do": "look"})
+            next(each)
+        assert open_databases(django) == 2
+        sources[0].send({"do": "fail"})
+        for source in sources[1:]:
+            source.send(None)
+        wait_until(lambda: open_databases(django) == 0)
+
+
+def test_the_rest_framework_recipe(server):
+    with site(server, "with_django", env={"WITH_USER": "1"}) as web:
+        accept = {"Accept": "text/event-stream"}
+        assert web.get("/drf/a?q=hi", headers=accept).status_code == 403
+        response = web.get("/drf/a?q=hi", headers=accept, auth=("user", "password"))
+        assert pairs(response) == [("message", "hi"), end("done")]

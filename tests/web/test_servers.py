@@ -1,0 +1,134 @@
+"""Real servers: proxies, departed clients, deploys and Ctrl-C."""
+
+import contextlib
+import signal
+
+import httpx
+import pytest
+from support.sources import until_error
+from support.waiting import wait_until
+from support.web import Steering, end, events, nginx, pairs, site
+
+from resumable_sync import ProducerLost
+
+LONG_LEASE = {"LEASE": "600"}  # so that only the worker's own word can make a stream lost
+
+
+@pytest.fixture
+def context(connect):
+    return connect(key_prefix="resumable-sync", watchdog_interval=0.2)
+
+
+@pytest.fixture
+def source(server):
+    return Steering(server.client)
+
+
+def start_and_leave(web, source):
+    with web.stream("GET", f"/s/{source.id}?start=plain&heartbeat=0.05") as response:
+        source.send("a")
+        assert next(events(response)).data == "a"
+        return response.headers["x-worker"]
+
+
+def wait_for_line(capfd, text):
+    lines = []
+    wait_until(lambda: lines.append(capfd.readouterr().err) or text in "".join(lines))
+
+
+@pytest.mark.parametrize("name", ["waitress", "flask run", "gthread", "gevent"])
+def test_each_server_takes_our_headers_and_aborts_a_cut_raw_text(server, source, name):
+    with site(server, "with_flask", name) as web:
+        start_and_leave(web, source)
+        source.send({"do": "fail"})
+        response = web.get(f"/s/{source.id}")
+        assert pairs(response) == [("message", "a"), end("failed")]
+        assert response.headers["cache-control"] == "no-cache"
+        with pytest.raises(httpx.RemoteProtocolError):
+            web.get(f"/s/{source.id}?format=raw")
+
+
+def test_heartbeats_free_the_threads_of_clients_that_left(server, source):
+    with site(server, "with_flask", "gthread") as web:
+        with contextlib.ExitStack() as stack:
+            for _ in range(4):
+                stack.enter_context(web.stream("GET", f"/s/{source.id}?start=plain&heartbeat=0.1"))
+        assert web.get("/s/unknown").status_code == 404
+        source.send("a", None)
+        assert pairs(web.get(f"/s/{source.id}")) == [("message", "a"), end("done")]
+
+
+def test_a_quiet_stream_outlasts_nginxs_read_timeout_and_is_not_buffered(server, source):
+    with (
+        site(server, "with_flask", "gevent") as web,
+        nginx(web.base_url.port, read_timeout=2) as (url, _),
+        web.stream("GET", f"{url}/s/{source.id}?start=plain&heartbeat=0.25") as response,
+    ):
+        lines = filter(None, response.iter_lines())
+        assert [next(lines) for _ in range(13)] == [": keep-alive"] * 13  # three seconds
+        for token in "ab":
+            source.send(token)
+            assert next(line for line in lines if line.startswith("data")) == f"data: {token}"
+
+
+@pytest.mark.parametrize("preload", [[], ["--preload"]], ids=["plain", "preload"])
+@pytest.mark.parametrize("name", ["gevent", "gthread"])
+@pytest.mark.parametrize("deploy", ["TERM", "HUP", "max_requests"])
+def test_a_deploy_lets_a_producer_finish(server, source, context, capfd, name, preload, deploy):
+    recycle = ["--max-requests", "1"] if deploy == "max_requests" else []
+    with site(server, "with_flask", name, *preload, *recycle, env={"USE_AT_IMPORT": "1"}) as web:
+        worker = start_and_leave(web, source)
+        if not recycle:
+            web.process.send_signal(getattr(signal, f"SIG{deploy}"))
+        wait_for_line(capfd, f"Worker exiting (pid: {worker})")
+        source.send({"do": "pool"}, None)
+        assert list(context.resume_existing_stream(source.id)) == ["a", "pooled"]
+        if deploy == "TERM":
+            assert web.process.wait(10) == 0
+
+
+@pytest.mark.parametrize("name", ["gevent", "gthread"])
+@pytest.mark.parametrize("client_stays", [False, True])
+def test_past_the_grace_period_readers_are_told_at_once(server, source, context, name, client_stays):
+    with site(server, "with_flask", name, "--graceful-timeout", "3", env=LONG_LEASE) as web:
+        start_and_leave(web, source)
+        with web.stream("GET", f"/s/{source.id}") if client_stays else contextlib.nullcontext() as response:
+            web.process.terminate()
+            assert until_error(context.resume_existing_stream(source.id), ProducerLost)[0] == ["a"]
+            if client_stays:
+                assert pairs(response)[-1] == end("lost")
+
+
+@pytest.mark.parametrize("name", ["gevent", "gthread"])
+def test_a_recycled_worker_speaks_before_its_timeout_kills_it(server, source, context, name):
+    with site(server, "with_flask", name, "--max-requests", "1", "--timeout", "4", env=LONG_LEASE) as web:
+        start_and_leave(web, source)
+        assert until_error(context.resume_existing_stream(source.id), ProducerLost)[0] == ["a"]
+
+
+def test_a_sync_worker_that_times_out_does_not_hang_followers(server, source, context):
+    with (
+        site(server, "with_flask", "sync", "--timeout", "3") as web,
+        web.stream("GET", f"/s/{source.id}?start=plain"),
+    ):
+        until_error(context.resume_existing_stream(source.id), ProducerLost)
+
+
+@pytest.mark.parametrize("name", ["gevent", "gthread", "flask run"])
+def test_ctrl_c_does_not_wait_for_producers(server, source, context, name):
+    with site(server, "with_flask", name, env=LONG_LEASE) as web:
+        start_and_leave(web, source)
+        web.process.send_signal(signal.SIGINT)
+        web.process.wait(15)  # shutdown_timeout is 25
+        assert context.has_existing_stream(source.id) == "lost"
+
+
+def test_a_sync_workers_last_request_is_not_cut_at_the_grace_period(server, source, context):
+    with (
+        site(server, "with_flask", "sync", "--max-requests", "1", "--graceful-timeout", "1") as web,
+        web.stream("GET", f"/s/{source.id}?start=plain&heartbeat=0.25") as response,
+    ):
+        lines = filter(None, response.iter_lines())
+        assert [next(lines) for _ in range(8)] == [": keep-alive"] * 8
+        source.send(None)
+        assert list(lines)[-1] == 'data: {"state": "done"}'
