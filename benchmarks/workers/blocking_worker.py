@@ -1,0 +1,136 @@
+"""Producer or follower for resumable_sync, and for the usual hand-made XADD/XREAD recipe."""
+
+import sys
+
+if "-gevent" in sys.argv[1]:
+    from gevent import monkey
+
+    monkey.patch_all()
+
+import json
+import select
+import threading
+import time
+
+import chunks
+
+SPEC = json.loads(sys.argv[1])
+
+if SPEC["system"].startswith("ours"):
+    from resumable_sync import ResumableStreamContext
+
+    context = ResumableStreamContext(SPEC["url"])
+    context.has_existing_stream("warm-up")
+    follow = context.resume_existing_stream
+
+    create = context.create_new_resumable_stream
+
+else:
+    import redis
+
+    client = redis.Redis.from_url(SPEC["url"], decode_responses=True, max_connections=10_000, protocol=2)
+    client.ping()
+
+    def create(stream_id, make_stream):
+        def drain():
+            for chunk in make_stream():
+                client.xadd(stream_id, {"text": chunk})
+            client.xadd(stream_id, {"end": ""})
+
+        threading.Thread(target=drain, daemon=True).start()
+
+    def follow(stream_id):
+        last = "0"
+        while True:
+            for _, entries in client.xread({stream_id: last}, block=2000):
+                last = entries[-1][0]
+                for _, fields in entries:
+                    if "end" in fields:
+                        return
+                    yield fields["text"]
+
+
+def wait_for_driver():
+    select.select([sys.stdin], [], [])
+    sys.stdin.readline()
+
+
+def producer():
+    go, reached = threading.Event(), threading.Semaphore(0)
+    streams, backlog, rate = SPEC["streams"], SPEC["backlog"], SPEC["rate"]
+
+    def source(index):
+        yield from map(chunks.make, range(backlog))
+        reached.release()
+        go.wait()
+        for n in range(SPEC["chunks"]):
+            if rate:
+                time.sleep(max(0, started + (n + index / streams) / rate - time.monotonic()))
+            yield chunks.make(backlog + n)
+        reached.release()
+
+    def wait_for_sources():
+        for _ in range(streams):
+            reached.acquire()
+        chunks.say()
+
+    for index in range(streams):
+        create(f"s{index}", lambda index=index: source(index))
+    wait_for_sources()
+    wait_for_driver()
+    started = time.monotonic()
+    go.set()
+    wait_for_sources()
+
+
+def follower():
+    transcripts, samples, reached = [], [], threading.Semaphore(0)
+
+    def read(stream_id):
+        pieces, missing = [], SPEC["backlog"] * chunks.SIZE
+        transcripts.append(pieces)
+        stream = iter(follow(stream_id))
+        while missing > 0:
+            pieces.append(next(stream))
+            missing -= len(pieces[-1])
+        reached.release()
+        for n, piece in enumerate(stream):
+            pieces.append(piece)
+            if n % 4 == 1:
+                samples.append((time.monotonic_ns(), piece))
+        reached.release()
+
+    ids = [f"s{index}" for index in range(SPEC["streams"])] * SPEC["followers"]
+    started = time.monotonic()
+    for stream_id in ids:
+        threading.Thread(target=read, args=[stream_id], daemon=True).start()
+    for _ in ids:
+        reached.acquire()
+    chunks.say(catch_up_ms=(time.monotonic() - started) * 1e3)
+    for _ in ids:
+        reached.acquire()
+    chunks.say()
+    wait_for_driver()
+    chunks.say(**chunks.verdict(transcripts, samples, SPEC["backlog"] + SPEC["chunks"]))
+
+
+def starter():
+    """Short streams, each read to its end by its first reader."""
+    numbers, right = iter(range(SPEC["streams"])), []
+
+    def lane():
+        for number in numbers:
+            right.append("".join(create(f"s{number}", lambda: iter("abc"))) == "abc")
+
+    lanes = [threading.Thread(target=lane) for _ in range(SPEC["lanes"])]
+    chunks.say()
+    wait_for_driver()
+    for thread in lanes:
+        thread.start()
+    for thread in lanes:
+        thread.join()
+    chunks.say(right=sum(right))
+
+
+{"producer": producer, "follower": follower, "starter": starter}[SPEC["role"]]()
+wait_for_driver()
