@@ -4,6 +4,7 @@ Nothing that can block is made at import, since gunicorn's --preload imports bef
 """
 
 import _thread
+import math
 import os
 import sys
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
-_TIME_SLICE = 0.005
+_TIME_SLICE = 0.002
 _GREENLETS_ONLY = "under gevent, call resumable_sync from a greenlet, not from a native thread of its pool"
 _parked: list[object] = []
 
@@ -32,7 +33,8 @@ class Bell(Protocol):
     def ring(self) -> None:
         """Never blocks and takes no lock, so a finalizer may call it."""
 
-    def wait(self, timeout: float | None = None) -> None: ...
+    def wait_until(self, deadline: float | None) -> None:
+        """`deadline` is on `time.monotonic`'s clock."""
 
     def close(self) -> None: ...
 
@@ -51,9 +53,9 @@ class Runtime:
     def bell(self) -> Bell:
         return _ThreadBell(self._allocate())
 
-    def pacer(self) -> Callable[[], None] | None:
-        """What a loop that may never block must call, so that others get their turn."""
-        return None
+    def pace(self, now: float) -> float:
+        """Give others their turn, from a loop that may never block. Returns when to call again."""
+        return math.inf
 
     def check_thread(self) -> None:
         """Raise unless the calling thread may use this runtime's connections."""
@@ -65,7 +67,7 @@ class Runtime:
         """Stop for good without unwinding: the parent process runs the `finally` blocks."""
         _parked.append(bell := self.bell())
         while True:
-            bell.wait()
+            bell.wait_until(None)
 
 
 class _ThreadBell:
@@ -82,8 +84,8 @@ class _ThreadBell:
             except RuntimeError:  # another thread rang first
                 pass
 
-    def wait(self, timeout: float | None = None) -> None:
-        self._silent.acquire(True, -1 if timeout is None else max(timeout, 0))
+    def wait_until(self, deadline: float | None) -> None:
+        self._silent.acquire(True, -1 if deadline is None else max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         pass
@@ -103,6 +105,9 @@ class _GeventRuntime(Runtime):
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
+        self._current = gevent.getcurrent
+        self._caller = 0
+        self._set_skew()
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
         self.gevent.spawn(work)
@@ -110,19 +115,20 @@ class _GeventRuntime(Runtime):
     def bell(self) -> Bell:
         return _GreenBell(self)
 
-    def pacer(self) -> Callable[[], None]:
-        loop_time = self.hub.loop.now
-        turn, deadline = loop_time(), time.monotonic() + _TIME_SLICE
+    def pace(self, now: float) -> float:
+        caller = id(self._current())
+        if caller != self._caller:  # another greenlet has run since
+            self._caller = caller
+        elif abs(now - self.hub.loop.now() - self._skew) > _TIME_SLICE:
+            # The loop's clock stands still while a greenlet runs.
+            self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
+            self._caller, now = caller, time.monotonic()
+            self._set_skew()
+        return now + _TIME_SLICE
 
-        def pace() -> None:
-            nonlocal turn, deadline
-            if turn == loop_time():  # the caller has not blocked since the last call
-                if time.monotonic() < deadline:
-                    return
-                self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
-            turn, deadline = loop_time(), time.monotonic() + _TIME_SLICE
-
-        return pace
+    def _set_skew(self) -> None:
+        self.hub.loop.update_now()
+        self._skew: float = time.monotonic() - self.hub.loop.now()
 
     def check_thread(self) -> None:
         if self.native_thread() != self.home:
@@ -154,17 +160,17 @@ class _GreenBell:
             self._waiter = None
             self._loop.run_callback(waiter.switch, None)
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait_until(self, deadline: float | None) -> None:
         if self._rung:
             self._rung = False
             return
         if self._runtime.native_thread() != self._runtime.home:  # a writer that was handed to the pool
             return time.sleep(_TIME_SLICE)
         # An earlier alarm is left running: waking once for nothing beats a new timer for each chunk.
-        if timeout is not None and (self._alarm is None or time.monotonic() + timeout < self._alarm_at):
+        if deadline is not None and (self._alarm is None or deadline < self._alarm_at):
             self.close()
-            self._alarm_at = time.monotonic() + timeout
-            self._alarm = self._loop.timer(max(timeout, 0))
+            self._alarm_at = deadline
+            self._alarm = self._loop.timer(max(deadline - time.monotonic(), 0))
             self._alarm.start(self._go_off, update=True)
         self._waiter = waiter = self._runtime.new_waiter(self._runtime.hub)
         try:
@@ -199,9 +205,9 @@ class Signal:
         try:
             self._bells.add(bell)
             while not condition():
-                if (left := deadline - time.monotonic()) <= 0:
+                if time.monotonic() >= deadline:
                     return False
-                bell.wait(left)
+                bell.wait_until(deadline)
             return True
         finally:
             self._bells.discard(bell)

@@ -88,7 +88,7 @@ class Feeds:
                     feed.turn(needed_from=end)
                 feed.end = end
                 feed.tail += batches.chunks_of(kind, body)
-            else:  # part of a long chunk: readers put it together from the log
+            else:  # only a length, or part of a long chunk: readers turn to the log
                 feed.jump(end)
             if feed.awaited:
                 feed.wake()

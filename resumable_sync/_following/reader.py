@@ -41,7 +41,7 @@ class StreamReader(Generator[str, None, None]):
             if len(chunks) == 1:
                 self._offset = self._track.offset
                 return chunks[0]
-            self._offset = self._track.offset - sum(map(len, chunks))
+            self._offset = self._track.offset - len("".join(chunks))
             self._ahead = ahead = chunks[::-1]
         chunk = ahead.pop()
         self._offset += len(chunk)

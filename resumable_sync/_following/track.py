@@ -70,7 +70,7 @@ class Track:
 
     def pull(self, timeout: float | None = None) -> list[str] | None:
         """The next chunks: an empty list if `timeout` passes first, None after a clean end or `close`."""
-        deadline = 0.0
+        deadline = None
         while feed := self._feed:
             feed.awaited = True
             ending, logged = feed.ending, feed.logged
@@ -78,32 +78,32 @@ class Track:
                 pause = self._end(ending, feed.cause)
             elif chunks := self._ready:
                 self._ready, self.begun = [], True
-                self.offset += sum(map(len, chunks))
+                self.offset += len("".join(chunks))
                 return chunks
             elif chunks := self._tap.take(self._fetched):
                 if self._parts or self._units:
                     self._take_in(chunks)
                     continue
-                self.offset = self._fetched = self._fetched + sum(map(len, chunks))
+                self.offset = self._fetched = self._fetched + len("".join(chunks))  # quicker than a sum
                 self.begun = True
                 return chunks
             elif self._fetched < logged:
                 pause = self._read_log(feed)
             elif ending:
                 pause = self._end(ending, feed.cause)
-            elif self._runtime.alive:
-                pause = None
-            else:
+            elif not self._runtime.alive:
                 raise BackendUnavailable(self.keys.stream_id, "this reader belongs to the parent process")
+            else:
+                pause = None
             if pause == 0:
                 continue
             if timeout is not None:
                 now = time.monotonic()
-                deadline = deadline or now + timeout
-                if now >= deadline:
+                if deadline is None:
+                    deadline = now + timeout
+                elif now >= deadline:
                     return []
-                pause = min(pause or timeout, deadline - now)
-            self._bell.wait(pause)
+            self._bell.wait_until(deadline if pause is None else time.monotonic() + pause)
         if self._ending:
             raise self._error(self._ending) from self._cause
         return None

@@ -168,7 +168,7 @@ class Outbox:
             self._resting = True  # set before the last look, so that a post either is seen or rings
             if self._due:
                 self._resting, wake_at = False, min(wake_at, send_at)
-            self._bell.wait(wake_at - now)
+            self._bell.wait_until(wake_at)
 
     def _send_due(self) -> float:
         """Send one round. Returns how long after its start the next may begin."""
@@ -176,7 +176,7 @@ class Outbox:
         due, changes, size = self._due, list[Change](), 0
         senders: list[Shipment] = []
         seen: dict[Shipment, None] = {}
-        unfinished = []
+        unfinished, always_publish = [], not self._store.tracks_followers
         for _ in range(len(due)):
             shipment = due.popleft()
             if shipment in seen:
@@ -185,13 +185,13 @@ class Outbox:
             if not shipment.claimed or shipment.producer.settled:
                 continue
             try:
-                if shipment.collect(changes):
+                if shipment.collect(changes, always_publish=always_publish):
                     unfinished.append(shipment)
             except Exception:
                 logger.exception("A stream could not be sent")
                 self._retry(shipment)
             while len(senders) < len(changes):
-                size += len(changes[len(senders)][4])
+                size += len(changes[len(senders)][-1])
                 senders.append(shipment)
             if shipment.outcome:
                 self._settle(shipment, shipment.outcome)

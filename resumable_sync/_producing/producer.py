@@ -1,6 +1,7 @@
 """The producing end of a stream, as far as memory goes. It never calls Redis."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from .._errors import LimitExceeded
@@ -33,38 +34,40 @@ class Producer:
         self.post = post
         self._runtime = setting.runtime
         self._max_size = setting.options.max_stream_size
+        self._turn_at = min(self.feed.full_at, self._max_size)
         self._progress = progress
-        self._pace = setting.runtime.pacer()
+        self._pace_at = 0.0
         self._lock = short_lock()
 
-    def put(self, chunk: str) -> bool:
-        """Add a chunk. Returns False, and adds nothing, once the stream is stopping."""
-        feed = self.feed
-        self.active = True
-        full = False
-        with self._lock:  # against `stop`: what a reader here is shown must be sent too
-            if self.stopping:
-                return False
-            end = feed.end + len(chunk)
-            if end > self._max_size:
-                raise LimitExceeded(feed.keys.stream_id, f"max_stream_size is {self._max_size} characters")
-            if chunk:
-                if (end > feed.full_at or len(feed.tail) >= SEGMENT_CHUNKS) and feed.tail:
-                    feed.turn(needed_from=self.stored)
-                    full = True
-                # In this order, a signal handler that raises cannot come between the two.
-                feed.end = end
-                feed.tail.append(chunk)
-        if feed.awaited:
-            feed.wake()
-        if full:
-            self._wait_for_room()
-        if not self.queued:
-            self.queued = True
-            self.post(False)
-        if self._pace:
-            self._pace()
-        return self._runtime.alive
+    def pour(self, chunks: Iterable[str]) -> bool:
+        """Add the chunks as they come. Returns False at the first that is refused: the stream is stopping."""
+        feed, lock, runtime, clock = self.feed, self._lock, self._runtime, time.monotonic
+        for chunk in chunks:
+            if not isinstance(chunk, str):
+                raise TypeError(f"a chunk must be a str, not {type(chunk).__name__}")
+            self.active = True
+            turned = False
+            with lock:  # against `stop`: what a reader here is shown must be sent too
+                if self.stopping or not runtime.alive:
+                    return False
+                if chunk:
+                    end = feed.end + len(chunk)
+                    if end > self._turn_at or len(feed.tail) >= SEGMENT_CHUNKS:
+                        self._make_room(end)
+                        turned = True
+                    # In this order, a signal handler that raises cannot come between the two.
+                    feed.end = end
+                    feed.tail.append(chunk)
+            if feed.awaited:
+                feed.wake()
+            if turned:
+                self._wait_for_redis()
+            if not self.queued:
+                self.queued = True
+                self.post(False)
+            if (now := clock()) > self._pace_at:
+                self._pace_at = runtime.pace(now)
+        return True
 
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
         """Take no more text, and have `ending` stored after what there is. The first call wins."""
@@ -112,7 +115,15 @@ class Producer:
     def wait_until_settled(self, timeout: float) -> bool:
         return self._progress.wait_for(lambda: self.settled, timeout)
 
-    def _wait_for_room(self) -> None:
+    def _make_room(self, end: int) -> None:
+        feed = self.feed
+        if end > self._max_size:
+            raise LimitExceeded(feed.keys.stream_id, f"max_stream_size is {self._max_size} characters")
+        if feed.tail:
+            feed.turn(needed_from=self.stored)
+            self._turn_at = min(feed.full_at, self._max_size)
+
+    def _wait_for_redis(self) -> None:
         if not self.cut_off:
             self.post(True)
         while not self._has_room():

@@ -41,13 +41,14 @@ class Shipment:
         self._tap = Tap(self.producer.feed)
         self._offset = self._units = 0
         self._head = b"0-0"
+        self._unpublished = False
         self._long_chunk, self._long_at = "", 0
         self._farewell: Phase | None = None  # an ending to send with no more text before it
 
     def renewal(self) -> Change:
-        return self._keys, self._token, self._head, _RENEW, b""
+        return self._keys, self._token, self._head, _RENEW, b"", b""
 
-    def collect(self, changes: list[Change]) -> bool:
+    def collect(self, changes: list[Change], *, always_publish: bool) -> bool:
         """Add this stream's next changes. Returns whether there are more than one turn allows."""
         producer = self.producer
         ending = producer.stopping  # read first: once it is set, the text is complete
@@ -64,6 +65,10 @@ class Shipment:
             return False
         else:
             feed, turns = producer.feed, _BATCHES_A_TURN
+            action = b"publish" if self.followed or always_publish else b"store"
+            if self._unpublished and self.followed:  # text may have been stored just after it looked
+                self._unpublished, length = False, batches.announcement(feed.life, self._offset)
+                changes.append((self._keys, self._token, self._head, b"announce", length, b""))
             while self._offset < feed.end:
                 if not turns:
                     return True
@@ -72,31 +77,34 @@ class Shipment:
                 if self._long_chunk or (chunks and len(chunks[0]) > BATCH_CHARACTERS):
                     chunks, part = self._next_part(chunks)
                 elif not chunks:
-                    # `put` is between its two steps; or, after a failover, it has just dropped this text.
+                    # `pour` is between its two steps; or, after a failover, it has just dropped this text.
                     self.unsure = self._offset < feed.segments[0][0]
                     return True
                 batch, self._offset, units = batches.encode(feed.life, self._offset, chunks, part)
                 self._units += units
+                self._unpublished = action == b"store"
                 head, self._head = self._head, b"%d-%d" % (self._offset, self._units)
-                changes.append((self._keys, self._token, head, self._head, batch))
+                changes.append((self._keys, self._token, head, action, self._head, batch))
         if ending:
             changes.append(
-                (self._keys, self._token, self._head, ending.encode(), milliseconds(producer.span))
+                (self._keys, self._token, self._head, ending.encode(), milliseconds(producer.span), b"")
             )
         return False
 
     def accept(self, change: Change, answer: int | bytes) -> None:
         producer = self.producer
-        target = change[3]
-        if isinstance(answer, int) or (answer == b"stopping" and target != _RENEW):
-            producer.stored = int(target[: target.index(b"-")])
+        _, _, _, action, new_head, batch = change
+        if action == b"announce":
+            return
+        if isinstance(answer, int) or (answer == b"stopping" and batch):
+            producer.stored = int(new_head.partition(b"-")[0])
             if isinstance(answer, int):
                 self.followed = answer > 0
             else:
                 producer.stop(Phase.CANCELLED)
         elif not answer.startswith(b"@"):
-            self._accept_phase(target, Phase(answer.decode()))
-        elif target == _RENEW:
+            self._accept_phase(action, Phase(answer.decode()))
+        elif action == _RENEW:
             self._resume_from(answer[1:])
         elif self._farewell:
             self._head = answer[1:]
@@ -119,7 +127,7 @@ class Shipment:
             producer.feed.finish(phase)
         producer.post(True)
 
-    def _accept_phase(self, target: bytes, phase: Phase) -> None:
+    def _accept_phase(self, action: bytes, phase: Phase) -> None:
         producer = self.producer
         if phase in (Phase.RUNNING, Phase.STOPPING):
             if phase is Phase.STOPPING:
@@ -128,7 +136,7 @@ class Shipment:
                 self._resume_from(self._head)
         elif phase is Phase.UNKNOWN or (phase is Phase.LOST and self._farewell is Phase.LOST):
             self._forget()
-        elif phase is Phase.DELETED and target != b"cancelled":
+        elif phase is Phase.DELETED and action != b"cancelled":
             self.notice(phase)  # the farewell takes the marker away
         else:
             producer.stop(phase)

@@ -55,14 +55,9 @@ def drain(runtime: Runtime, producer: Producer, make_stream: Source) -> None:
         if producer.stopping:
             return discard(make_stream)
         with opened(make_stream) as chunks:
-            put = producer.put
-            for chunk in chunks:
-                if not isinstance(chunk, str):
-                    raise TypeError(f"the source yielded {type(chunk).__name__}; chunks must be str")
-                if not put(chunk):
-                    if not runtime.alive:
-                        runtime.park()
-                    break
+            producer.pour(chunks)
+            if not runtime.alive:
+                runtime.park()
     except BaseException as error:
         producer.fail(error)
         runtime.pass_on_exit(error)

@@ -17,8 +17,8 @@ class Withdrawals:
 
     def add(self, keys: Keys, owner: str, mode: ClaimMode) -> None:
         # Other modes may have taken a reservation, or readers: those wait for the caller's next try.
-        target = b"withdrawn" if mode == "new" else b"pending"
-        change = keys, owner.encode(), b"0-0", target, milliseconds(self._options.lease)
+        action = b"withdraw" if mode == "new" else b"pending"
+        change = keys, owner.encode(), b"0-0", action, milliseconds(self._options.lease), b""
         self.waiting.append((time.monotonic() + self._options.retention, change))
 
     def send(self) -> None:

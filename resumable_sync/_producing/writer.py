@@ -30,10 +30,8 @@ class StreamWriter:
 
     def write(self, text: str) -> int:
         """Add one chunk, and return its length."""
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a str, not {type(text).__name__}")
         try:
-            if self._producer.put(text):
+            if self._producer.pour((text,)):
                 return len(text)
         except LimitExceeded as error:
             self._producer.fail(error)

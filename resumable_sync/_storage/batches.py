@@ -11,6 +11,7 @@ PLAIN_PART = "P"  # as above, but a part of one long chunk, which the next batch
 ESCAPED_PART = "E"
 WHOLE = (PLAIN, ESCAPED)
 # Published only:
+LENGTH = "#"  # the log reaches `end`
 ENDING = "!"  # the body is a phase, and `end` the final length
 NOTICE = "?"  # to an inbox: an owner stands in place of the life, and the body is a phase
 
@@ -30,6 +31,10 @@ def encode(life: str, start: int, chunks: list[str], part: bool = False) -> tupl
             pass
     body = SEPARATOR.join(chunk.encode("unicode_escape").decode() for chunk in chunks)
     return f"{life} {start} {end} {ESCAPED_PART if part else ESCAPED} {body}".encode(), end, units
+
+
+def announcement(life: str, length: int) -> bytes:
+    return f"{life} {length} {length} {LENGTH} ".encode()
 
 
 def parse(message: bytes) -> tuple[str, int, int, str, str]:

@@ -1,6 +1,6 @@
 """Runs scripts on real servers: pipelined, over a few connections, in bounded time."""
 
-import threading
+import queue
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,13 +35,17 @@ class _Attempt:
 
 
 class ServerCommands:
+    tracks_followers = True
+
     def __init__(self, setting: Setting, dialer: Dialer, router: Router) -> None:
         self.sharded = router.sharded
         self._setting = setting
         self._dialer = dialer
         self._router = router
         self._idle: defaultdict[Address, list[Wire]] = defaultdict(list)
-        self._turns = threading.Semaphore(CONNECTIONS)
+        self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # a semaphore, at a fraction of the cost
+        for _ in range(CONNECTIONS):
+            self._turns.put(None)
         self._outages: dict[Address, tuple[float, Trouble]] = {}
         self._probing: set[Address] = set()
         self._closings = 0
@@ -51,8 +55,11 @@ class ServerCommands:
         if reserved:
             # One silent node must not hold up the streams on the others: it is avoided until it answers.
             return self._run(calls, 0 if self.sharded else began)
-        with self._turns:
+        self._turns.get()
+        try:
             return self._run(calls, began)
+        finally:
+            self._turns.put(None)
 
     def close(self) -> None:
         self._closings += 1

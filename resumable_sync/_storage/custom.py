@@ -37,6 +37,7 @@ class CustomCommands:
     """Calls the publisher in a thread of its own, since it may have no timeout."""
 
     sharded = False
+    tracks_followers = False
 
     def __init__(self, setting: Setting, publisher: Publisher) -> None:
         self._setting = setting
@@ -116,7 +117,7 @@ class CustomChannels(Subscriptions):
             if not self._wanted and not self._changed:  # in this order, or a last removal could be missed
                 return monitor.idle(self)
             if not self._changed:
-                self._bell.wait()
+                self._bell.wait_until(None)
 
     def _apply(self, channel: bytes) -> None:
         if channel in self._wanted:

@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from .._errors import BackendUnavailable
 from .._options import Options
@@ -12,8 +12,8 @@ from .keys import Keys
 from .transport import Call, Commands, Reply, Script, Trouble
 
 ClaimMode = Literal["reserve", "new", "create", "write", "takeover"]
-# Keys, owner, the expected head, and either a new head and a batch or a state and its span.
-Change = tuple[Keys, bytes, bytes, bytes, bytes]
+# Keys, owner, the expected head, an action, its value and a batch: see append.lua.
+Change = tuple[Keys, bytes, bytes, bytes, bytes, bytes]
 
 _CLAIM, _APPEND, _READ, _STATUS, _CANCEL, _DELETE = map(
     Script, ["claim", "append", "read", "status", "cancel", "delete"]
@@ -64,6 +64,7 @@ class Store:
     def __init__(self, commands: Commands, options: Options, hear: Callable[[list[bytes]], None]) -> None:
         self._commands = commands
         self._hear = hear
+        self.tracks_followers = commands.tracks_followers
         times = (options.lease, options.retention, options.sentinel_ttl)
         self._common = [b"SPUBLISH" if commands.sharded else b"PUBLISH", *map(milliseconds, times)]
 
@@ -84,7 +85,8 @@ class Store:
         return Page(*_status(phase, life, head), replaced == b"1", bool(has_text), offsets(first)[1], batches)
 
     def status(self, keys: Keys) -> Status:
-        return _status(*self._run(_STATUS, keys, b"look"))
+        [answer] = self._run(_STATUS, keys, b"look")
+        return _status(*answer.split(b" "))
 
     def cancel(self, keys: Keys) -> bool:
         stopped, *messages = self._run(_CANCEL, keys, new_token().encode())
@@ -96,21 +98,12 @@ class Store:
 
     def append(self, changes: Sequence[Change]) -> list[int | bytes | Trouble]:
         """An answer for each change, as append.lua describes."""
-        answers: list[int | bytes | Trouble] = [0] * len(changes)
-        for places, reply in self._run_many(_APPEND, changes, [], reserved=True):
-            if len(places) == len(changes) and not isinstance(reply, Trouble):
-                return reply
-            for n, place in enumerate(places):
-                answers[place] = reply if isinstance(reply, Trouble) else reply[n]
-        return answers
+        return self._run_many(_APPEND, changes, [], reserved=True)
 
     def follow(self, streams: Sequence[Keys]) -> list[Status | Trouble]:
         """Each stream's status. Its producer learns that it is followed."""
-        found: dict[int, Status | Trouble] = {}
-        for places, reply in self._run_many(_STATUS, [(keys,) for keys in streams], [b"follow"]):
-            for n, place in enumerate(places):
-                found[place] = reply if isinstance(reply, Trouble) else _status(*reply[3 * n : 3 * n + 3])
-        return [found[place] for place in range(len(streams))]
+        answers = self._run_many(_STATUS, [(keys,) for keys in streams], [b"follow"])
+        return [answer if isinstance(answer, Trouble) else _status(*answer.split(b" ")) for answer in answers]
 
     def _run(self, script: Script, keys: Keys, *args: bytes) -> Reply:
         call = Call(script, keys.slot, [keys.sentinel, keys.log], [*self._common, *args])
@@ -121,32 +114,38 @@ class Store:
 
     def _run_many(
         self, script: Script, items: Sequence[_Item], first_args: list[bytes], *, reserved: bool = False
-    ) -> Iterable[tuple[list[int], Reply | Trouble]]:
-        """Pack items into as few calls as size and slots allow. Yields each call's item numbers and reply."""
-        calls: list[Call] = []
-        places: list[list[int]] = []
-        for group in self._by_slot(items):
-            room = 0
-            for place in group:
-                keys, *args = items[place]
-                size = 2 * len(keys.sentinel) + 160 + (len(args[-1]) if args else 0)
-                if size > room or len(places[-1]) == _COMMAND_STREAMS:
-                    calls.append(call := Call(script, keys.slot, [], self._common + first_args))
-                    places.append([])
-                    room = _COMMAND_BYTES
-                room -= size
-                call.keys.extend(keys[1:3])
-                call.args.extend(args)
-                places[-1].append(place)
-        return zip(places, self._commands.run(calls, reserved=reserved), strict=True)
+    ) -> list[Any]:
+        """Run a script that answers once for each item, in as few calls as size and slots allow."""
+        order = None
+        if self._commands.sharded:
+            order = sorted(
+                range(len(items)), key=lambda n: items[n][0].slot
+            )  # stable, so in order for a stream
+            items = [items[n] for n in order]
+        calls = list(self._pack(script, items, self._common + first_args, by_slot=order is not None))
+        answers: list[Any] = []
+        for call, reply in zip(calls, self._commands.run(calls, reserved=reserved), strict=True):
+            answers += [reply] * (len(call.keys) // 2) if isinstance(reply, Trouble) else reply
+        return (
+            answers if order is None else [answer for _, answer in sorted(zip(order, answers, strict=True))]
+        )
 
-    def _by_slot(self, items: Sequence[_Item]) -> Iterable[Sequence[int]]:
-        if not self._commands.sharded:
-            return [range(len(items))]
-        groups: dict[int, list[int]] = {}
-        for place, item in enumerate(items):
-            groups.setdefault(item[0].slot, []).append(place)
-        return groups.values()
+    @staticmethod
+    def _pack(
+        script: Script, items: Sequence[_Item], first_args: list[bytes], *, by_slot: bool
+    ) -> Iterator[Call]:
+        names: list[bytes] = []
+        args: list[bytes] = []
+        room = slot = 0
+        for item in items:
+            keys = item[0]
+            size = 2 * len(keys.log) + len(item[-1]) + _COMMAND_BYTES // _COMMAND_STREAMS
+            if size > room or (by_slot and keys.slot != slot):
+                names, args, room, slot = [], first_args[:], _COMMAND_BYTES, keys.slot
+                yield Call(script, slot, names, args)  # filled in below
+            room -= size
+            names += keys[1:3]
+            args += item[1:]
 
 
 def _status(phase: bytes, life: bytes, head: bytes) -> Status:

@@ -57,6 +57,7 @@ class Setting:
 
 class Commands(Protocol):
     sharded: bool  # whether a script may touch only one slot
+    tracks_followers: bool  # whether a producer can tell that nobody listens, and skip publishing
 
     def run(self, calls: Sequence[Call], *, reserved: bool = False) -> list[Reply | Trouble]:
         """Run the calls in order, in bounded time. `reserved` is the outbox's: it queues behind nobody."""

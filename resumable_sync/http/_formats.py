@@ -64,6 +64,8 @@ class _Framed(Encoder):
 
     def chunks(self, chunks: list[str], end: int) -> str:
         new = "".join(chunks)
+        if not self._edge and 0 <= new.find("\n\n") == len(new) - 2 and "\r" not in new and end != len(new):
+            return f"{new[:-1]}{self._mark(end)}\n"  # one whole event, as most sources yield
         if end == len(new):
             new = new.removeprefix("\ufeff")  # allowed only at the very start, where our comment now stands
         text = self._edge + new

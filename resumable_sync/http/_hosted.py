@@ -1,5 +1,6 @@
 """A source that runs inside a framework's surroundings, once its request is out of the way."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -31,8 +32,9 @@ class HostedSource:
             response.body.on_handover.append(weakref.finalize(response.body, self.release))
 
     def __iter__(self) -> Iterator[str]:
-        if not self._released:
-            self._bell.wait(_LONGEST_WAIT)
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while not self._released and time.monotonic() < deadline:
+            self._bell.wait_until(deadline)
         self._bell.close()
         with self._surroundings():
             source, self._source = self._source, None

@@ -1,5 +1,6 @@
 """Pub/sub that loses, repeats or delays messages, or goes silent."""
 
+import threading
 import time
 
 import pytest
@@ -138,3 +139,21 @@ def test_a_silence_longer_than_any_socket_timeout_is_no_fault(followed):
     source.end("b")
     assert list(reader) == ["b"]
     assert (follower.stats().reconnects, follower.stats().outages) == (0, 0)
+
+
+def test_text_stored_while_a_new_followers_greeting_is_on_its_way_is_announced(
+    connect, proxy, server, prefix
+):
+    source, held = Feeder(), []
+    producer = connect(proxy.url)
+    producer.resumable_stream("s", source)
+    source.send("a")
+    wait_until(lambda: server.client.exists(f"{prefix}:{{s}}:log") and not producer.stats().unsent_characters)
+    release = threading.Event()
+    proxy.on_message = lambda link, message: held.append(message) or (release.wait(), [message])[1]
+    reader = connect(watchdog_interval=600).resume_existing_stream("s")
+    wait_until(lambda: held)
+    source.send("b")
+    wait_until(lambda: server.client.xlen(f"{prefix}:{{s}}:log") == 2)
+    release.set()
+    assert background(take, reader, 2).result(10) == ["a", "b"]

@@ -1,67 +1,70 @@
--- Applies producers' changes to many streams. A change is a pair of keys and four arguments:
---   owner, the head it expects, a new head, the batch     stores the batch, then publishes it
---   owner, the head it expects, 'running', ''             renews the lease
---   owner, the head it expects, another state, a span     ends the stream, or hands it back as pending
---   owner, the empty head, 'withdrawn', ''                undoes a claim of an unknown id
+-- Applies producers' changes to many streams. A change is a pair of keys and five arguments: the owner,
+-- the head that it expects, and
+--   'publish', a new head, a batch     stores the batch, then publishes it
+--   'store', a new head, a batch       only stores it, for a stream that nobody follows
+--   'announce', a message, ''          tells a new follower how far the log was stored unpublished
+--   'running', '', ''                  renews the lease
+--   another state, a span, ''          ends the stream, or hands it back as pending for that long
+--   'withdraw', '', ''                 undoes the claim of an unknown id
 -- Each gets an answer: the number of listeners, '@<head>' if the log is not where the owner expects,
 -- or the phase that the stream is in.
 
-local function store(sentinel, log, head, new_head, batch)
+local function store(sentinel, log, head, action, new_head, batch)
   if head == EMPTY then
     redis.call('XADD', log, new_head, 'b', batch)
     redis.call('PEXPIRE', log, whole(LEASE + RETENTION))
   elseif not redis.call('XADD', log, 'NOMKSTREAM', new_head, 'b', batch) then
-    return '@' .. head -- the log was evicted; the renewal that follows finds that out
+    return nil -- the log was evicted; the renewal that follows finds that out
   end
   redis.call('HSET', sentinel, 'head', new_head)
-  return redis.call(PUBLISH, log, batch)
+  return action == 'publish' and redis.call(PUBLISH, log, batch) or 0
 end
 
-local function change(sentinel, log, owner, head, target, value)
+local function change(sentinel, log, owner, head, action, value, batch)
   local f = redis.call('HMGET', sentinel, 'owner', 'state', 'head')
-  local state, is_batch = f[2], string.byte(target) <= 57 -- a head begins with a digit
+  local state, stored = f[2], f[3]
   if f[1] ~= owner then
     return f[1] and 'replaced' or 'unknown'
   elseif state ~= 'running' and state ~= 'stopping' then
-    if state == 'deleted' and not is_batch and target ~= 'running' then
+    if state == 'deleted' and action == 'cancelled' then
       redis.call('DEL', sentinel) -- the marker has reached the one it was left for
     end
     return state
-  elseif target == 'withdrawn' and state == 'running' then
-    return redis.call('DEL', sentinel)
-  elseif is_batch then
-    local answer = f[3] == head and store(sentinel, log, head, target, value) or '@' .. f[3]
-    return state == 'stopping' and type(answer) == 'number' and state or answer
+  elseif batch ~= '' then
+    local listeners = stored == head and store(sentinel, log, head, action, value, batch)
+    return not listeners and '@' .. stored or state == 'stopping' and state or listeners
+  elseif action == 'announce' then
+    return redis.call(PUBLISH, log, value)
+  elseif action == 'withdraw' then
+    return state == 'running' and redis.call('DEL', sentinel) or state
   end
 
-  local s = {head = f[3]}
-  if s.head ~= EMPTY and redis.call('EXISTS', log) == 0 then
-    s.head = EMPTY
+  if stored ~= EMPTY and redis.call('EXISTS', log) == 0 then
+    stored = EMPTY
     redis.call('HSET', sentinel, 'head', EMPTY)
   end
-  if target == 'running' and state == 'running' then
+  if action == 'running' and state == 'running' then
     enter(sentinel, log, state, LEASE)
   end
-  if s.head ~= head then
-    return '@' .. s.head
-  elseif target == 'running' then
+  if stored ~= head then
+    return '@' .. stored
+  elseif action == 'running' then
     return state
   end
 
-  local ending = state == 'stopping' and 'cancelled' or target
+  local ending = state == 'stopping' and 'cancelled' or action
   enter(sentinel, log, ending, ending == 'pending' and tonumber(value) or 0)
   if ending ~= 'pending' then
-    s.life = redis.call('HGET', sentinel, 'life')
-    tell_readers(log, s, ending)
+    tell_readers(log, {head = head, life = redis.call('HGET', sentinel, 'life')}, ending)
   end
   return ending
 end
 
 local answers = {}
 for n = 1, #KEYS / 2 do
-  local at = ARGUMENTS + 4 * n - 3
-  local ok, answer = pcall(change, KEYS[2 * n - 1], KEYS[2 * n], ARGV[at], ARGV[at + 1], ARGV[at + 2],
-    ARGV[at + 3])
+  local at = ARGUMENTS + 5 * n
+  local ok, answer = pcall(change, KEYS[2 * n - 1], KEYS[2 * n],
+    ARGV[at - 4], ARGV[at - 3], ARGV[at - 2], ARGV[at - 1], ARGV[at])
   if not ok then
     local reason = type(answer) == 'table' and answer.err or tostring(answer)
     -- Keys that something else has overwritten are one stream's trouble. Anything else is the server's.

@@ -53,11 +53,11 @@ local function load(sentinel)
   return s
 end
 
--- Sets a state that holds for `span` ms (0 for an ending), and both TTLs. Returns whether the log exists.
+-- Sets a state that holds for `span` ms (0 for an ending), and both TTLs.
 local function enter(sentinel, log, state, span)
   redis.call('HSET', sentinel, 'state', state, 'deadline', span > 0 and whole(now() + span) or '0')
   redis.call('PEXPIRE', sentinel, whole(span + SENTINEL_TTL))
-  return redis.call('PEXPIRE', log, whole(span + RETENTION)) == 1
+  redis.call('PEXPIRE', log, whole(span + RETENTION))
 end
 
 -- What a script has published. It returns them too, so that the caller's process need not wait to hear.

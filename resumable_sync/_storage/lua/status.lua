@@ -1,4 +1,4 @@
--- Returns {phase, life, head} for each stream, flat. With 'follow', tells each producer of its follower.
+-- Returns '<phase> <life> <head>' for each stream. With 'follow', tells each producer of its follower.
 local follow = ARGV[ARGUMENTS + 1] == 'follow'
 local reply = {}
 for n = 1, #KEYS, 2 do
@@ -11,7 +11,6 @@ for n = 1, #KEYS, 2 do
   elseif follow and s.phase == 'running' then
     tell_owner(s, 'running')
   end
-  local at = #reply
-  reply[at + 1], reply[at + 2], reply[at + 3] = s.phase, s.life, s.head
+  reply[#reply + 1] = s.phase .. ' ' .. s.life .. ' ' .. s.head
 end
 return reply
