@@ -45,6 +45,7 @@ class Runtime:
     def __init__(self) -> None:
         # False in a forked child, where greenlets outlive the fork and must stop by themselves.
         self.alive = True
+        self.turn: Callable[[], float] = time.monotonic  # changes whenever others have had a turn
         self._allocate = threading.Lock
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
@@ -53,8 +54,8 @@ class Runtime:
     def bell(self) -> Bell:
         return _ThreadBell(self._allocate())
 
-    def pace(self, now: float) -> float:
-        """Give others their turn, from a loop that may never block. Returns when to call again."""
+    def pace(self) -> float:
+        """When `turn` stands still, let others run if it is time. Returns when to ask again."""
         return math.inf
 
     def check_thread(self) -> None:
@@ -105,8 +106,7 @@ class _GeventRuntime(Runtime):
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
-        self._current = gevent.getcurrent
-        self._caller = 0
+        self.turn = self.hub.loop.now  # the loop's clock stands still while a greenlet runs
         self._set_skew()
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
@@ -115,20 +115,15 @@ class _GeventRuntime(Runtime):
     def bell(self) -> Bell:
         return _GreenBell(self)
 
-    def pace(self, now: float) -> float:
-        caller = id(self._current())
-        if caller != self._caller:  # another greenlet has run since
-            self._caller = caller
-        elif abs(now - self.hub.loop.now() - self._skew) > _TIME_SLICE:
-            # The loop's clock stands still while a greenlet runs.
+    def pace(self) -> float:
+        if abs(time.monotonic() - self.turn() - self._skew) > _TIME_SLICE:
             self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
-            self._caller, now = caller, time.monotonic()
             self._set_skew()
-        return now + _TIME_SLICE
+        return self.turn() + self._skew + _TIME_SLICE
 
     def _set_skew(self) -> None:
         self.hub.loop.update_now()
-        self._skew: float = time.monotonic() - self.hub.loop.now()
+        self._skew: float = time.monotonic() - self.turn()
 
     def check_thread(self) -> None:
         if self.native_thread() != self.home:
@@ -140,43 +135,41 @@ class _GeventRuntime(Runtime):
 
 
 class _GreenBell:
-    __slots__ = ("_alarm", "_alarm_at", "_loop", "_rung", "_runtime", "_waiter")
+    __slots__ = ("_alarm", "_alarm_at", "_loop", "_rung", "_runtime", "_switch", "_waiter", "_waiting")
 
     def __init__(self, runtime: _GeventRuntime) -> None:
         self._runtime = runtime
         self._loop = runtime.hub.loop
-        self._waiter: Any = None
-        self._rung = False
+        self._waiter = runtime.new_waiter(runtime.hub)
+        self._switch = self._waiter.switch
+        self._rung = self._waiting = False
         self._alarm: Any = None
-        self._alarm_at = 0.0
+        self._alarm_at = math.inf
 
     def ring(self) -> None:
         runtime = self._runtime
         if runtime.native_thread() != runtime.home:
             self._loop.run_callback_threadsafe(self.ring)
-        elif (waiter := self._waiter) is None:
-            self._rung = True
+        elif self._waiting:
+            self._waiting = False
+            self._loop.run_callback(self._switch, None)
         else:
-            self._waiter = None
-            self._loop.run_callback(waiter.switch, None)
+            self._rung = True
 
     def wait_until(self, deadline: float | None) -> None:
+        runtime = self._runtime
         if self._rung:
             self._rung = False
-            return
-        if self._runtime.native_thread() != self._runtime.home:  # a writer that was handed to the pool
-            return time.sleep(_TIME_SLICE)
-        # An earlier alarm is left running: waking once for nothing beats a new timer for each chunk.
-        if deadline is not None and (self._alarm is None or deadline < self._alarm_at):
-            self.close()
-            self._alarm_at = deadline
-            self._alarm = self._loop.timer(max(deadline - time.monotonic(), 0))
-            self._alarm.start(self._go_off, update=True)
-        self._waiter = waiter = self._runtime.new_waiter(self._runtime.hub)
-        try:
-            waiter.get()
-        finally:
-            self._waiter = None
+        elif runtime.native_thread() != runtime.home:  # a writer that was handed to the pool
+            time.sleep(_TIME_SLICE)
+        else:
+            # An earlier alarm is left running: waking once for nothing beats a new timer for each chunk.
+            if deadline is not None and deadline < self._alarm_at:
+                self.close()
+                self._alarm, self._alarm_at = self._loop.timer(max(deadline - time.monotonic(), 0)), deadline
+                self._alarm.start(self._go_off, update=True)
+            self._waiting = True
+            self._waiter.get()  # if this is killed, the next ring makes the next wait return at once
 
     def _go_off(self) -> None:
         self.close()
@@ -184,7 +177,7 @@ class _GreenBell:
 
     def close(self) -> None:
         if self._alarm is not None and self._runtime.native_thread() == self._runtime.home:
-            alarm, self._alarm = self._alarm, None
+            alarm, self._alarm, self._alarm_at = self._alarm, None, math.inf
             alarm.close()
 
 

@@ -1,6 +1,7 @@
 """The generator that users read."""
 
 from collections.abc import Generator
+from operator import length_hint
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,38 +15,41 @@ class StreamReader(Generator[str, None, None]):
     It ends cleanly only after the whole text of a done stream. Closing it never stops the producer.
     """
 
-    __slots__ = ("__weakref__", "_ahead", "_offset", "_track")
+    __slots__ = ("__weakref__", "_ahead", "_batch", "_counted", "_track", "_uncounted")
 
     def __init__(self, track: Track) -> None:
         self._track = track
-        self._ahead: list[str] = []  # the next chunks, last first
-        self._offset = 0
+        # The offset is worked out only when asked for: most readers never ask.
+        self._batch: list[str] = []
+        self._ahead = iter(self._batch)
+        self._counted = self._uncounted = 0  # chunks of the batch that are passed; characters after them
 
     @property
     def offset(self) -> int:
         """How many characters have been passed, skipped ones included."""
-        return self._offset if self._track.begun else self._track.offset
+        if batch := self._batch:
+            passed = len(batch) - length_hint(self._ahead)
+            if self._counted:
+                self._uncounted -= sum(map(len, batch[self._counted : passed]))
+            else:
+                self._uncounted = sum(map(len, batch[passed:]))
+            self._counted = passed
+        return self._track.offset - self._uncounted
 
     @property
     def cursor(self) -> str:
         """Where this reader stands, for `resume_existing_stream(after=...)`. Opaque and URL-safe."""
         track = self._track
-        return (Position(track.life, self._offset) if track.begun else track.start).cursor
+        return (Position(track.life, self.offset) if track.begun else track.start).cursor
 
     def __next__(self) -> str:
-        ahead = self._ahead
-        if not ahead:
-            chunks = self._track.pull()
-            if chunks is None:
-                raise StopIteration
-            if len(chunks) == 1:
-                self._offset = self._track.offset
-                return chunks[0]
-            self._offset = self._track.offset - len("".join(chunks))
-            self._ahead = ahead = chunks[::-1]
-        chunk = ahead.pop()
-        self._offset += len(chunk)
-        return chunk
+        for chunk in self._ahead:
+            return chunk
+        chunks = self._track.pull()
+        if chunks is None:
+            raise StopIteration
+        self._batch, self._ahead, self._counted = chunks, iter(chunks), 0
+        return next(self._ahead)
 
     def send(self, value: None) -> str:
         return next(self)
@@ -55,7 +59,8 @@ class StreamReader(Generator[str, None, None]):
         return super().throw(typ, val, tb)
 
     def close(self) -> None:
-        self._ahead = []
+        self._uncounted = self._track.offset - self.offset
+        self._batch, self._ahead = [], iter(())
         self._track.close()
 
     def __enter__(self) -> Self:

@@ -34,39 +34,41 @@ class Producer:
         self.post = post
         self._runtime = setting.runtime
         self._max_size = setting.options.max_stream_size
-        self._turn_at = min(self.feed.full_at, self._max_size)
+        self._room_until = min(self.feed.full_at, self._max_size)
         self._progress = progress
-        self._pace_at = 0.0
+        self._turn = self._pace_at = 0.0
         self._lock = short_lock()
 
     def pour(self, chunks: Iterable[str]) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream is stopping."""
-        feed, lock, runtime, clock = self.feed, self._lock, self._runtime, time.monotonic
+        feed, lock, runtime, current_turn = self.feed, self._lock, self._runtime, self._runtime.turn
         for chunk in chunks:
             if not isinstance(chunk, str):
                 raise TypeError(f"a chunk must be a str, not {type(chunk).__name__}")
             self.active = True
-            turned = False
+            made_room = False
             with lock:  # against `stop`: what a reader here is shown must be sent too
                 if self.stopping or not runtime.alive:
                     return False
                 if chunk:
                     end = feed.end + len(chunk)
-                    if end > self._turn_at or len(feed.tail) >= SEGMENT_CHUNKS:
+                    if end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS:
                         self._make_room(end)
-                        turned = True
+                        made_room = True
                     # In this order, a signal handler that raises cannot come between the two.
                     feed.end = end
                     feed.tail.append(chunk)
             if feed.awaited:
                 feed.wake()
-            if turned:
+            if made_room:
                 self._wait_for_redis()
             if not self.queued:
                 self.queued = True
                 self.post(False)
-            if (now := clock()) > self._pace_at:
-                self._pace_at = runtime.pace(now)
+            if self._turn != (turn := current_turn()):
+                self._turn = turn
+            elif time.monotonic() > self._pace_at:  # the source has not blocked since the last chunk
+                self._pace_at, self._turn = runtime.pace(), current_turn()
         return True
 
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
@@ -121,7 +123,7 @@ class Producer:
             raise LimitExceeded(feed.keys.stream_id, f"max_stream_size is {self._max_size} characters")
         if feed.tail:
             feed.turn(needed_from=self.stored)
-            self._turn_at = min(feed.full_at, self._max_size)
+            self._room_until = min(feed.full_at, self._max_size)
 
     def _wait_for_redis(self) -> None:
         if not self.cut_off:

@@ -38,26 +38,29 @@ class Body:
         self._closed = False
         self._follow(reader)
         # Servers send the headers with the first item, so there is one before the first chunk.
-        self._opening: str | None = self._encoder.reset() if reset else encoder_class.heartbeat
+        self._opening: str | None = (
+            self._encoder.reset(self._track.life) if reset else encoder_class.heartbeat
+        )
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> bytes:
-        if self._closed:
-            raise StopIteration
-        if (text := self._opening) is not None:
+        text = self._opening
+        if text is None:
+            track, encoder = self._track, self._encoder
+            try:
+                chunks = track.pull(self._heartbeat)
+                text = (chunks and encoder.chunks(chunks, track.life, track.offset)) or self._no_text(chunks)
+            except ResumableStreamError as error:
+                text = self._interrupt(error)
+        else:
             self._opening = None
             self._hand_over()
-            return text.encode()
-        try:
-            text = self._next_text()
-        except ResumableStreamError as error:
-            text = self._interrupt(error)
         return text.encode("utf-8", "replace")  # a lone surrogate becomes "?", which keeps the count
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self._opening = True, None
         self._track.close()
         self._hand_over()
 
@@ -67,32 +70,33 @@ class Body:
 
     def _follow(self, reader: StreamReader) -> None:
         self._track = reader._track
-        self._encoder = self._encoder_class(self._track.life)
+        self._encoder = self._encoder_class()
 
-    def _next_text(self) -> str:
-        track, patience, deadline = self._track, self._heartbeat, 0.0
-        while chunks := track.pull(patience):
-            self._encoder.life = track.life  # it can change until the first chunk
-            if text := self._encoder.chunks(chunks, track.offset):
+    def _no_text(self, chunks: list[str] | None) -> str:
+        """What to send after a pull that gave nothing to send."""
+        track = self._track
+        deadline = self._heartbeat and time.monotonic() + self._heartbeat
+        while chunks:  # half an event is held back, and is no sign of life for the client
+            chunks = track.pull(deadline and max(deadline - time.monotonic(), 0))
+            if chunks and (text := self._encoder.chunks(chunks, track.life, track.offset)):
                 return text
-            if self._heartbeat:  # half an event is held back, and is no sign of life for the client
-                deadline = deadline or time.monotonic() + self._heartbeat
-                patience = deadline - time.monotonic()
         if chunks is not None:
             return self._encoder.heartbeat
-        if self._closed:  # by another thread, which is no ending of the stream's
+        if self._closed:  # which is no ending of the stream's
             raise StopIteration
-        text = self._encoder.end(StreamState.DONE, track.offset) or ""
+        text = self._encoder.end(StreamState.DONE, track.life, track.offset) or ""
         self.close()
         if not text:
             raise StopIteration
         return text
 
     def _interrupt(self, error: ResumableStreamError) -> str:
+        if self._closed:  # the ending has been sent, and the track repeats it
+            raise StopIteration
         if isinstance(error, StreamRestarted) and self._encoder.event_source:
             try:
                 self._follow(self._reopen())
-                return self._encoder.reset()
+                return self._encoder.reset(self._track.life)
             except StreamNotFound:
                 error = StreamCancelled(error.stream_id)
             except ResumableStreamError as another:
@@ -100,7 +104,9 @@ class Body:
         if isinstance(error, BackendUnavailable | StreamRestarted):
             text = self._encoder.broken("restarted" if isinstance(error, StreamRestarted) else "unavailable")
         else:
-            text = self._encoder.end(_STATES.get(type(error), StreamState.LOST), self._track.offset)
+            text = self._encoder.end(
+                _STATES.get(type(error), StreamState.LOST), self._track.life, self._track.offset
+            )
         self.close()
         if text is None:
             raise error  # the server drops the connection, and the client sees that the text is cut

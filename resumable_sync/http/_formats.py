@@ -22,23 +22,20 @@ class Encoder:
     event_source = True  # the client reconnects by itself, and understands `reset`
     countable = False  # the client can count the stream's text, for ?resumeAt=
 
-    def __init__(self, life: str) -> None:
-        self.life = life
-
-    def chunks(self, chunks: list[str], end: int) -> str:
+    def chunks(self, chunks: list[str], life: str, end: int) -> str:
         """`end` is the offset after the last chunk."""
         if len(chunks) == 1:
-            return f"id: {self.life}.{end}\ndata: {self._data(chunks[0])}\n\n"
+            return f"id: {life}.{end}\ndata: {self._data(chunks[0])}\n\n"
         offset = end - sum(map(len, chunks))
         return "".join(
-            [f"id: {self.life}.{(offset := offset + len(c))}\ndata: {self._data(c)}\n\n" for c in chunks]
+            [f"id: {life}.{(offset := offset + len(c))}\ndata: {self._data(c)}\n\n" for c in chunks]
         )
 
-    def end(self, state: StreamState, offset: int) -> str | None:
-        return f'id: {self.life}.{offset}{END_MARK}\nevent: end\ndata: {{"state": "{state}"}}\n\n'
+    def end(self, state: StreamState, life: str, offset: int) -> str | None:
+        return f'id: {life}.{offset}{END_MARK}\nevent: end\ndata: {{"state": "{state}"}}\n\n'
 
-    def reset(self) -> str:
-        return f"id: {self.life}.0\nevent: reset\ndata: {{}}\n\n"
+    def reset(self, life: str) -> str:
+        return f"id: {life}.0\nevent: reset\ndata: {{}}\n\n"
 
     def broken(self, reason: str) -> str | None:
         """The response cannot go on, though the stream has not ended."""
@@ -57,22 +54,21 @@ class _Json(Encoder):
 class _Framed(Encoder):
     """Holds back an event until it is whole: a heartbeat, an ending or a resume must never split one."""
 
-    def __init__(self, life: str) -> None:
-        super().__init__(life)
+    def __init__(self) -> None:
         self._held: list[str] = []
         self._edge = ""  # the end of what is held, where a blank line may have begun
 
-    def chunks(self, chunks: list[str], end: int) -> str:
+    def chunks(self, chunks: list[str], life: str, end: int) -> str:
         new = "".join(chunks)
         if not self._edge and 0 <= new.find("\n\n") == len(new) - 2 and "\r" not in new and end != len(new):
-            return f"{new[:-1]}{self._mark(end)}\n"  # one whole event, as most sources yield
+            return f"{new[:-1]}{self._mark(life, end)}\n"  # one whole event, as most sources yield
         if end == len(new):
             new = new.removeprefix("\ufeff")  # allowed only at the very start, where our comment now stands
         text = self._edge + new
         base, at, out = end - len(text), 0, list[str]()
         for match in _EVENT_END.finditer(text):
             blank, after = match.span(1)
-            out += text[at:blank], self._mark(base + after), match[1]
+            out += text[at:blank], self._mark(life, base + after), match[1]
             at = after
         if out and self._held:
             out[:0], self._held = self._held, []
@@ -81,25 +77,25 @@ class _Framed(Encoder):
         self._edge = text[max(at, len(text) - 2) :]
         return "".join(out)
 
-    def end(self, state: StreamState, offset: int) -> str | None:
-        return f"{self._last_event(state, offset)}{super().end(state, offset)}"
+    def end(self, state: StreamState, life: str, offset: int) -> str | None:
+        return f"{self._last_event(state, life, offset)}{super().end(state, life, offset)}"
 
-    def _mark(self, offset: int) -> str:
-        return f"id: {self.life}.{offset}\n"  # last in its event, so it wins over an id of the source's
+    def _mark(self, life: str, offset: int) -> str:
+        return f"id: {life}.{offset}\n"  # last in its event, so it wins over an id of the source's
 
-    def _last_event(self, state: StreamState, offset: int) -> str:
+    def _last_event(self, state: StreamState, life: str, offset: int) -> str:
         """A finished source may leave out its last blank line. Half an event of any other is dropped."""
         rest = "".join([*self._held, self._edge]).rstrip("\r\n")
-        return f"{rest}\n{self._mark(offset)}\n" if rest and state is StreamState.DONE else ""
+        return f"{rest}\n{self._mark(life, offset)}\n" if rest and state is StreamState.DONE else ""
 
 
 class _AiSdk(_Framed):
     headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
     event_source = False
 
-    def end(self, state: StreamState, offset: int) -> str:
+    def end(self, state: StreamState, life: str, offset: int) -> str:
         if state is StreamState.DONE:
-            return self._last_event(state, offset)
+            return self._last_event(state, life, offset)
         if state is StreamState.CANCELLED:
             return 'data: {"type":"abort"}\n\ndata: [DONE]\n\n'
         return self.broken(state)
@@ -109,7 +105,7 @@ class _AiSdk(_Framed):
         part = f'{{"type":"error","errorText":"The stream was interrupted: {reason}."}}'
         return f"data: {part}\n\ndata: [DONE]\n\n"
 
-    def _mark(self, offset: int) -> str:
+    def _mark(self, life: str, offset: int) -> str:
         return ""
 
 
@@ -119,10 +115,10 @@ class _Raw(Encoder):
     event_source = False
     countable = True
 
-    def chunks(self, chunks: list[str], end: int) -> str:
+    def chunks(self, chunks: list[str], life: str, end: int) -> str:
         return "".join(chunks)
 
-    def end(self, state: StreamState, offset: int) -> str | None:
+    def end(self, state: StreamState, life: str, offset: int) -> str | None:
         return "" if state is StreamState.DONE else None
 
     def broken(self, reason: str) -> None:

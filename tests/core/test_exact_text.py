@@ -49,6 +49,9 @@ def test_any_chunks_from_any_offset_across_any_reconnection(here, there, chunks,
     source.end(*chunks[early:])
     expected = after([units(chunk) for chunk in chunks], 2 * offset) if utf16 else after(chunks, offset)
     got = take(reader, data.draw(st.integers(0, len(expected))))
+    if not utf16:
+        assert reader.offset == offset + len("".join(got))
+    reader.close()
     got += other.resume_existing_stream(stream_id, after=reader.cursor)
 
     assert ([units(chunk) for chunk in got] if utf16 else got) == expected

@@ -91,6 +91,12 @@ def test_a_cursor_resumes_anywhere(here, there):
     assert resumed == [["a😀", "b", "cd"], ["b", "cd"], ["d"], []]
 
 
+def test_the_offset_counts_every_chunk_of_a_replay(here, there):
+    list(here.resumable_stream("s", CHUNKS))
+    reader = there.resume_existing_stream("s", 1)
+    assert [reader.offset, *(reader.offset for _ in reader), reader.offset] == [1, 4, 8, 13, 13]
+
+
 def test_a_lookup_says_unknown_running_or_done(here, there):
     assert there.has_existing_stream("s") is None
     source = Feeder()
