@@ -53,8 +53,13 @@ def connect(stack, prefix, request):
     return connect
 
 
+def _marks(backend):
+    differs = backend in ("tls-password", "cluster", "sentinel", "own-subscriber")
+    return [pytest.mark.backends, *([pytest.mark.gevent_too] if differs else [])]
+
+
 @pytest.fixture(
-    params=[*backends.USUAL, *(pytest.param(n, marks=pytest.mark.backends) for n in backends.OTHERS)]
+    params=[*backends.USUAL, *(pytest.param(name, marks=_marks(name)) for name in backends.OTHERS)]
 )
 def make_context(request, connect):
     """As `connect`, on every back end in turn."""

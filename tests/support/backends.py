@@ -10,14 +10,12 @@ import valkey
 
 from . import servers
 from .clients import OwnPublisher, OwnSubscriber, upstash_stand_in
-from .processes import ROOT, free_port, program
+from .docs import snippet
+from .processes import free_port, program
 
 
 def documented_acl_rule():
-    line = next(
-        line for line in (ROOT / "docs/backends.md").read_text().splitlines() if "ACL SETUSER" in line
-    )
-    return line.split()
+    return snippet("docs/backends.md", "ACL SETUSER", "text").split()
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +44,10 @@ def guarded(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster():
     with servers.cluster() as nodes:
+        for node in nodes:
+            node.client.execute_command(
+                *documented_acl_rule(), *snippet("docs/backends.md", "+spublish", "text").split()
+            )
         yield nodes
 
 
@@ -90,7 +92,9 @@ OTHERS = {
     "acl": lambda get: {"redis": f"redis://streams:secret@127.0.0.1:{get('guarded').port}"},
     "tls-password": lambda get: {"redis": get("guarded").tls_url},
     "unix": lambda get: {"redis": f"unix://:p%40ss@{get('guarded').folder}/redis.sock"},
-    "cluster": lambda get: {"redis": redis.RedisCluster.from_url(get("cluster")[0].url)},
+    "cluster": lambda get: {
+        "redis": redis.RedisCluster.from_url(get("cluster")[0].url, username="streams", password="secret")
+    },
     "valkey-cluster": lambda get: {"redis": valkey.ValkeyCluster("127.0.0.1", get("cluster")[1].port)},
     "sentinel": lambda get: {"redis": get("sentinel").master_for("main")},
     "own-subscriber": _own,

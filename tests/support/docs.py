@@ -1,7 +1,6 @@
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from .processes import ROOT
 
 
 def snippets(page, language="python"):
