@@ -29,6 +29,7 @@ class Feed:
         "ending",
         "full_at",
         "heard",
+        "joined",
         "keys",
         "life",
         "logged",
@@ -46,7 +47,7 @@ class Feed:
         self.logged = start  # text before this offset is in Redis, if no segment has it
         self.ending: Phase | None = None
         self.cause: BaseException | None = None
-        self.heard = 0.0  # when Redis last spoke of this stream
+        self.joined = self.heard = 0.0  # when Redis first, and last, spoke of this stream
         self.bells: set[Bell] = set()
         self.awaited = False
 

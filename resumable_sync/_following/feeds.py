@@ -29,7 +29,7 @@ class Feeds:
             feed = self.by_life.get(life)
             if feed is None or feed.ending:
                 feed = self.by_life[life] = Feed(keys, life, length)
-                feed.heard = time.monotonic()
+                feed.joined = feed.heard = time.monotonic()
                 self.by_channel.setdefault(keys.log, []).append(feed)
                 if self._channels:
                     self._channels.add(keys.log)  # its confirmation has the watchdog look for what was missed

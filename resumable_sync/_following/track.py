@@ -175,7 +175,9 @@ class Track:
             page = self._origin.store.read(self.keys, fetched)
         except BackendUnavailable as error:
             return self._stall(error)
-        if page.phase is Phase.UNKNOWN and feed.ending in (None, Phase.UNKNOWN):
+        if page.phase is Phase.UNKNOWN and feed.ending is None:  # word of a delete may be on its way
+            return self._stall(self._error(Phase.UNKNOWN))
+        if page.phase is Phase.UNKNOWN and feed.ending is Phase.UNKNOWN:
             return self._end(Phase.UNKNOWN)
         if page.life != feed.life:
             return self._end(Phase.REPLACED if page.phase.state else Phase.DELETED)

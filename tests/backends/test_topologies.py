@@ -97,9 +97,8 @@ def test_a_sentinel_failover_that_loses_the_tail_leaves_no_hole(stack, connect):
     assert next(other) == "a"
     wait_until(lambda: replica.client.dbsize() == 2)
 
-    replica.client.config_set("masterauth", "wrong")  # it cannot reconnect, and so never gets "b"
-    master.client.client_kill_filter(_type="replica")
-    master.client.execute_command("ACL SETUSER default -psync -sync")
+    master.client.execute_command("ACL SETUSER default -psync -sync")  # so the replica never gets "b"
+    master.client.execute_command("CLIENT KILL TYPE replica")
     source.send("b")
     assert next(other) == "b"
     kill_tree(master.process)

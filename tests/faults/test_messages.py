@@ -157,3 +157,13 @@ def test_text_stored_while_a_new_followers_greeting_is_on_its_way_is_announced(
     wait_until(lambda: server.client.xlen(f"{prefix}:{{s}}:log") == 2)
     release.set()
     assert background(take, reader, 2).result(10) == ["a", "b"]
+
+
+def test_a_delete_that_comes_before_the_subscription_is_still_a_cancel(connect, proxy):
+    context, deleted = connect(), threading.Event()
+    context.reserve("s")
+    proxy.on_command = lambda command: command[0] == b"SUBSCRIBE" and not deleted.wait()
+    reader = connect(proxy.url).resume_existing_stream("s")
+    context.delete("s")
+    deleted.set()
+    until_error(reader, StreamCancelled)

@@ -141,9 +141,10 @@ def test_a_frozen_redis_refuses_a_crowd_in_one_go(connect, own_server):
 
 @pytest.fixture
 def midway(connect, own_server):
-    source = Feeder("a")
+    source = Feeder()
     first = connect(own_server.url, lease=4).resumable_stream("s", source)
     other = connect(own_server.url, watchdog_interval=0.2).resume_existing_stream("s")
+    source.send("a")
     assert next(other) == "a"
     return source, first, other
 

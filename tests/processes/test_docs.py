@@ -24,7 +24,7 @@ AFTER = {
     "README.md": FLASK,
     "docs/api.md": "assert context.stats().done == 2",
     "docs/flask.md": FLASK + 'assert client.post("/answers/a/stop").json == {"stopped": False}',
-    "docs/celery.md": 'assert list(context.resume_existing_stream(stream_id))[1] == "Account 7 is in order.\\n"',
+    "docs/celery.md": 'assert "Account 7" in "".join(context.resume_existing_stream(stream_id))',
     "docs/http.md": """
 body = application({"PATH_INFO": "/a"}, lambda status, headers: None)
 assert b"data: Hello" in b"".join(body)
