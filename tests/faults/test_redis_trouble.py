@@ -48,16 +48,19 @@ def test_every_script_is_safe_when_its_reply_is_lost(connect, proxy):
     assert context.cancel("t") is True
 
 
-def test_latency_slows_neither_the_source_nor_its_reader(connect, proxy):
+@pytest.mark.parametrize("count", [0, 1, 10])
+def test_latency_slows_neither_the_source_nor_its_reader(connect, proxy, count):
     commands = []
     proxy.latency, proxy.on_command = 0.02, lambda command: commands.append(command[0])
     source, tokens = Feeder(), [f"{n} " for n in range(1000)]
     first, other = connect(proxy.url).resumable_stream("s", source), connect()
-    followers = [other.resume_existing_stream("s") for _ in range(10)]
+    followers = [other.resume_existing_stream("s") for _ in range(count)]
     for token in tokens:  # each is asked for only once the one before has arrived
         source.send(token)
         assert next(first) == token
-    assert [take(follower, 1000) for follower in followers] == [tokens] * 10  # sent though the source pauses
+    assert [take(follower, 1000) for follower in followers] == [
+        tokens
+    ] * count  # sent though the source pauses
     assert len(commands) < 250
 
 
@@ -67,6 +70,15 @@ def test_a_resume_survives_a_second_and_a_half_of_latency(connect, proxy):
     list(connect().resume_existing_stream("s"))
     proxy.latency = 1.5
     assert list(connect(proxy.url).resume_existing_stream("s")) == ["a"]
+
+
+def test_a_resume_survives_a_request_that_is_swallowed(connect, proxy):
+    list(connect().resumable_stream("s", ["a"]))
+    context = connect(proxy.url, lease=2)
+    context.has_existing_stream("s")
+    [link] = proxy.links
+    link.swallows.add("requests")
+    assert list(context.resume_existing_stream("s")) == ["a"]
 
 
 def test_an_outage_costs_only_delay_and_is_logged_once(connect, proxy, caplog):

@@ -182,6 +182,30 @@ def test_the_documented_clients(page, server):
         )
 
 
+def test_javascript_resumes_at_every_boundary_that_it_can_count(page, server):
+    source, chunks = Steering(server.client), ["a😀b", "漢字", "👩\u200d👧", "z"]
+    source.send(*chunks, None)
+    with site(server, "with_flask") as web:
+        web.get(f"/s/{source.id}?start=plain")
+        page.goto(f"{web.base_url}/s/unknown")
+        joined = page.evaluate(
+            """async ([url, text]) => {
+                const joined = [];
+                for (let at = 0; at <= text.length; at++) {
+                    const source = new EventSource(`${url}?format=json&resumeAt=${at}`);
+                    let rest = "";
+                    source.onmessage = (event) => (rest += JSON.parse(event.data));
+                    await new Promise((resolve) => source.addEventListener("end", resolve));
+                    source.close();
+                    joined.push(text.slice(0, at) + rest);
+                }
+                return joined;
+            }""",
+            [f"/s/{source.id}", "".join(chunks)],
+        )
+    assert joined == ["".join(chunks)] * 13
+
+
 @pytest.mark.timeout(240)
 def test_the_ai_sdk_resumes_one_exact_message(tmp_path):
     node, npm = program("node", "nodejs"), program("npm")
