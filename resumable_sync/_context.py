@@ -11,7 +11,7 @@ from ._following.positions import Position, Utf16Offset, position_of
 from ._following.reader import StreamReader
 from ._following.track import Track
 from ._monitor import Stats
-from ._options import OptionArguments, Options, Seconds, check_id, seconds
+from ._options import OptionArguments, Options, Seconds, StreamId, checked_id, seconds
 from ._producing.producer import Producer
 from ._producing.source import Source, check_source, discard
 from ._producing.writer import StreamWriter
@@ -19,7 +19,7 @@ from ._states import Phase, StreamState
 from ._storage.backends import Backend
 from ._storage.custom import Publisher, Subscriber
 from ._storage.keys import Keys, stream_keys
-from ._storage.store import new_token
+from ._storage.store import ClaimMode, new_token
 
 
 class ResumableStreamContext:
@@ -42,24 +42,25 @@ class ResumableStreamContext:
         self._engines: dict[_runtime.Runtime, Engine] = {}
 
     def resumable_stream(
-        self, stream_id: str, make_stream: Source, skip_characters: int | Utf16Offset = 0
+        self, stream_id: StreamId, make_stream: Source, skip_characters: int | Utf16Offset = 0
     ) -> StreamReader:
         """Start the stream if its id is unknown; else follow or replay it, and leave `make_stream` unrun."""
         keys, position = self._keys(stream_id), position_of(skip_characters)
         check_source(make_stream)
         engine = self._engine()
         try:
-            known = position.past_start or engine.local_producer(stream_id, forgotten=True)
-            reader = self._follow(keys, position) if known else None
+            reader = self._follow(keys, position) if position.past_start else None
+            if reader is None and engine.local_producer(keys.stream_id):  # which needs no Redis
+                reader = self._follow_instead(keys, None)
             while reader is None:
                 began = time.monotonic()
                 try:
                     claimed = engine.outbox.claim(keys, "new", may_idle=False)
                 except (LimitExceeded, BackendUnavailable) as refusal:
                     # A full process or a full Redis can still follow. A silent Redis is not asked twice.
-                    silent = time.monotonic() - began >= self._options.io_timeout
-                    if silent and not engine.local_producer(stream_id):
+                    if time.monotonic() - began >= self._options.io_timeout:
                         raise
+                    engine.outbox.withdrawals.send_one(keys.stream_id)
                     reader = self._follow_instead(keys, refusal)
                 else:
                     if isinstance(claimed, Producer):
@@ -71,31 +72,31 @@ class ResumableStreamContext:
         discard(make_stream)
         return reader
 
-    def create_new_resumable_stream(self, stream_id: str, make_stream: Source) -> StreamReader:
+    def create_new_resumable_stream(self, stream_id: StreamId, make_stream: Source) -> StreamReader:
         """Start the stream. A reserved id is claimed, and a failed or lost one restarts."""
         keys = self._keys(stream_id)
         check_source(make_stream)
         claimed = self._engine().outbox.claim(keys, "create", may_idle=False)
         if isinstance(claimed, Phase):
             discard(make_stream)
-            raise _refusal(stream_id, claimed)
+            raise _refusal(keys.stream_id, claimed)
         return self._start(claimed, make_stream)
 
     def resume_existing_stream(
-        self, stream_id: str, skip_characters: int | Utf16Offset = 0, *, after: str | None = None
+        self, stream_id: StreamId, skip_characters: int | Utf16Offset = 0, *, after: str | None = None
     ) -> StreamReader:
         """Follow or replay the stream, from an offset or from a reader's `cursor`."""
         return self._follow(self._keys(stream_id), position_of(skip_characters, after))
 
-    def has_existing_stream(self, stream_id: str) -> StreamState | None:
+    def has_existing_stream(self, stream_id: StreamId) -> StreamState | None:
         """The stream's state, or None if its id is unknown."""
         keys = self._keys(stream_id)
         return self._engine().store.status(keys).phase.state
 
-    def cancel(self, stream_id: str) -> bool:
+    def cancel(self, stream_id: StreamId) -> bool:
         """Stop the stream, from any process. Returns whether there was something to stop."""
         keys, engine = self._keys(stream_id), self._engine()
-        producer = engine.local_producer(stream_id)
+        producer = engine.local_producer(keys.stream_id)
         try:
             stopped = engine.store.cancel(keys)
         except BackendUnavailable:
@@ -105,27 +106,21 @@ class ResumableStreamContext:
         # A producer here can be stopped even when Redis is down or has forgotten it.
         return bool(producer and producer.stop(Phase.CANCELLED)) or stopped
 
-    def reserve(self, stream_id: str, timeout: Seconds = 3600) -> None:
+    def reserve(self, stream_id: StreamId, timeout: Seconds = 3600) -> None:
         """Make an unknown id `PENDING`, so that readers wait up to `timeout` seconds for its producer."""
         keys, span = self._keys(stream_id), seconds("timeout", timeout)
         claim = self._engine().store.claim(keys, "reserve", new_token(), b"", span)
         if isinstance(claim, Phase):
-            raise StreamExists(stream_id, f"it is {claim.state}")
+            raise StreamExists(keys.stream_id, f"it is {claim.state}")
 
-    def writer(self, stream_id: str, *, restart: bool = False) -> StreamWriter:
+    def writer(self, stream_id: StreamId, *, restart: bool = False) -> StreamWriter:
         """Claim the stream for code that pushes text. `restart` takes over, and replaces the text."""
-        keys, engine = self._keys(stream_id), self._engine()
-        claimed = engine.outbox.claim(keys, "takeover" if restart else "write", may_idle=True)
-        if isinstance(claimed, Phase):
-            raise _refusal(stream_id, claimed)
-        writer = StreamWriter(engine.setting, claimed)
-        engine.announce(claimed)
-        return writer
+        return self._writer(stream_id, "takeover" if restart else "write")
 
-    def delete(self, stream_id: str) -> None:
+    def delete(self, stream_id: StreamId) -> None:
         """Stop the stream, and erase its text and outcome."""
         keys, engine = self._keys(stream_id), self._engine()
-        shipment = engine.outbox.latest.get(stream_id)
+        shipment = engine.outbox.latest.get(keys.stream_id)
         engine.store.delete(keys)
         if shipment:
             shipment.notice(Phase.DELETED)  # Redis does not tell a producer that it has forgotten
@@ -151,9 +146,8 @@ class ResumableStreamContext:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _keys(self, stream_id: str) -> Keys:
-        check_id(stream_id)
-        return stream_keys(self._options.key_prefix, stream_id)
+    def _keys(self, stream_id: StreamId) -> Keys:
+        return stream_keys(self._options.key_prefix, checked_id(stream_id))
 
     def _engine(self) -> Engine:
         runtime = _runtime.current()
@@ -170,11 +164,20 @@ class ResumableStreamContext:
         engine.announce(producer)
         return reader
 
+    def _writer(self, stream_id: StreamId, mode: ClaimMode) -> StreamWriter:
+        keys, engine = self._keys(stream_id), self._engine()
+        claimed = engine.outbox.claim(keys, mode, may_idle=True)
+        if isinstance(claimed, Phase):
+            raise _refusal(keys.stream_id, claimed)
+        writer = StreamWriter(engine.setting, claimed)
+        engine.announce(claimed)
+        return writer
+
     def _follow(self, keys: Keys, position: Position) -> StreamReader:
         return StreamReader(Track(self._engine(), keys, position))
 
     def _follow_instead(self, keys: Keys, refusal: Error | None) -> StreamReader | None:
-        """After a claim that did not succeed. None means that the id was deleted since: claim again."""
+        """Follow an id that seemed taken. None means that it was deleted since, and can be claimed."""
         try:
             return self._follow(keys, Position())
         except StreamNotFound:
@@ -190,6 +193,6 @@ def _discard_unless_retried(make_stream: Source, error: Error) -> None:
 
 
 def _refusal(stream_id: str, phase: Phase) -> Error:
-    if phase.state is StreamState.CANCELLED:
+    if phase.state in (StreamState.CANCELLED, None):  # None: deleted
         return StreamCancelled(stream_id)
     return StreamExists(stream_id, f"it is {phase.state}")

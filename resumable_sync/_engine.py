@@ -80,7 +80,11 @@ class Engine:
             feed = producer.feed
         elif page.phase.live:
             feed = self._feeds.join(keys, page.life, page.length, bell)
-            self._watchdog.watch()
+            try:
+                self._watchdog.watch()
+            except BaseException:  # killed while the timer started
+                feed.bells.discard(bell)
+                raise
         else:
             feed = Feed(keys, page.life, page.length)
             feed.finish(page.phase)

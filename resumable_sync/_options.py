@@ -6,9 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, Self, TypedDict
+from uuid import UUID
 
 from ._states import StreamState
 
+StreamId = str | UUID
 Seconds = float | str | timedelta
 WaitUntil = Callable[[Future[StreamState]], object]
 
@@ -59,14 +61,19 @@ class Options:
 
 def settings_to_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Turn a framework's `URL` and `<OPTION>` settings into a context's arguments."""
-    return {"redis" if name.lower() == "url" else name.lower(): value for name, value in settings.items()}
+    arguments = {name.lower(): value for name, value in settings.items()}
+    url = arguments.pop("url", None)
+    return arguments if url is None or url == "" else {**arguments, "redis": url}
 
 
-def check_id(stream_id: object) -> None:
+def checked_id(stream_id: object) -> str:
+    if isinstance(stream_id, UUID):  # what a route's uuid converter gives
+        return str(stream_id)
     if not isinstance(stream_id, str):
         raise TypeError(f"stream_id must be a str, not {type(stream_id).__name__}")
     if not 0 < len(stream_id) <= MAX_ID_LENGTH:
         raise ValueError(f"stream_id must have 1 to {MAX_ID_LENGTH} characters, not {len(stream_id)}")
+    return stream_id
 
 
 def seconds(name: str, value: object, *, least: float = 0.001) -> float:

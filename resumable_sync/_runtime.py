@@ -45,7 +45,7 @@ class Runtime:
     def __init__(self) -> None:
         # False in a forked child, where greenlets outlive the fork and must stop by themselves.
         self.alive = True
-        self.turn: Callable[[], float] = time.monotonic  # changes whenever others have had a turn
+        self.pace_at = math.inf
         self._allocate = threading.Lock
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
@@ -54,9 +54,8 @@ class Runtime:
     def bell(self) -> Bell:
         return _ThreadBell(self._allocate())
 
-    def pace(self) -> float:
-        """When `turn` stands still, let others run if it is time. Returns when to ask again."""
-        return math.inf
+    def pace(self) -> None:
+        """Give others their turn. A loop that may never block calls this once the time is past `pace_at`."""
 
     def check_thread(self) -> None:
         """Raise unless the calling thread may use this runtime's connections."""
@@ -106,8 +105,7 @@ class _GeventRuntime(Runtime):
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
-        self.turn = self.hub.loop.now  # the loop's clock stands still while a greenlet runs
-        self._set_skew()
+        self.pace_at, self._caller = 0.0, 0
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
         self.gevent.spawn(work)
@@ -115,15 +113,18 @@ class _GeventRuntime(Runtime):
     def bell(self) -> Bell:
         return _GreenBell(self)
 
-    def pace(self) -> float:
-        if abs(time.monotonic() - self.turn() - self._skew) > _TIME_SLICE:
+    def pace(self) -> None:
+        if self.native_thread() != self.home:
+            return
+        caller = id(self.gevent.getcurrent())
+        if self.pace_at and caller == self._caller:  # a whole slice, and the hub has not run
             self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
-            self._set_skew()
-        return self.turn() + self._skew + _TIME_SLICE
+        if not self.pace_at:
+            self.hub.loop.run_callback(self._hub_ran)
+        self._caller, self.pace_at = caller, time.monotonic() + _TIME_SLICE
 
-    def _set_skew(self) -> None:
-        self.hub.loop.update_now()
-        self._skew: float = time.monotonic() - self.turn()
+    def _hub_ran(self) -> None:
+        self.pace_at = 0.0
 
     def check_thread(self) -> None:
         if self.native_thread() != self.home:
@@ -169,7 +170,11 @@ class _GreenBell:
                 self._alarm, self._alarm_at = self._loop.timer(max(deadline - time.monotonic(), 0)), deadline
                 self._alarm.start(self._go_off, update=True)
             self._waiting = True
-            self._waiter.get()  # if this is killed, the next ring makes the next wait return at once
+            try:
+                self._waiter.get()
+            finally:  # after a timeout, a late switch leaves a value that would end every later wait
+                self._waiting = False
+                self._waiter.clear()
 
     def _go_off(self) -> None:
         self.close()

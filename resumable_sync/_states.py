@@ -27,7 +27,7 @@ class Phase(StrEnum):
     DELETED = "deleted"
     REPLACED = "replaced"  # another life has begun
     UNKNOWN = "unknown"
-    UNREACHABLE = "unreachable"  # never stored: this process gave up asking
+    UNREACHABLE = "unreachable"  # never stored: Redis gave no answer, so try again
 
     @property
     def live(self) -> bool:

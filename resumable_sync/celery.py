@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import wraps
 from typing import Any
 
-from celery import Celery, signals, uuid
+from celery import Celery, current_task, shared_task, signals, uuid
 from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.time import maybe_make_aware
 
@@ -18,144 +18,184 @@ from ._producing.writer import StreamWriter
 
 __all__ = ["streaming_task"]
 
-_Body = Callable[..., Generator[str, None, Any]]
+_Chunks = Generator[str, None, Any]
 
 
 def streaming_task(
-    app: Celery, context: ResumableStreamContext, *, queue_timeout: Seconds = 3600, **options: Any
-) -> Callable[[_Body], Any]:
+    app: Celery | None,
+    context: ResumableStreamContext | Callable[[], ResumableStreamContext],
+    *,
+    queue_timeout: Seconds = 3600,
+    **options: Any,
+) -> Callable[[Callable[..., _Chunks]], Any]:
     """Make a generator function a task whose id is a stream's id. Other options are Celery's own.
 
+    With `app=None` it is a shared task. `context` may be a function that returns the context.
     The stream is reserved before the task is queued, until its ETA plus `queue_timeout` seconds.
     """
-    if not isinstance(context, ResumableStreamContext):
-        raise TypeError(f"context must be a ResumableStreamContext, not {type(context).__name__}")
-    members = {"stream_context": context, "queue_timeout": seconds("queue_timeout", queue_timeout)}
-    base = type("StreamingTask", (_Streaming, options.pop("base", None) or app.Task), members)
+    if not isinstance(context, ResumableStreamContext) and not callable(context):
+        raise TypeError(f"context must be a ResumableStreamContext or give one, not {type(context).__name__}")
+    # Options become members of the task's class. Unlike a base class of ours, that leaves Celery to pick
+    # the app's own base when it is ready to.
+    members = {
+        "stream_context": staticmethod(context if callable(context) else lambda: context),
+        "queue_timeout": seconds("queue_timeout", queue_timeout),
+        "apply_async": _apply_async,
+        "on_replace": _on_replace,
+        "__call__": _call,
+    }
 
-    def decorate(body: _Body) -> Any:
+    def decorate(body: Callable[..., _Chunks]) -> Any:
         if not inspect.isgeneratorfunction(inspect.unwrap(body)):
             raise TypeError(
                 f"streaming_task needs a function that yields str; {body.__name__} does not yield"
             )
 
-        # Celery wraps `autoretry_for` around this function, so the draining must happen inside it.
+        # Celery wraps `autoretry_for` around this function, so the claim and the draining happen inside it.
         @wraps(body)
         def run(*args: Any, **kwargs: Any) -> Any:
-            chunks = body(*args, **kwargs)
-            writer = getattr(task.request, "stream_writer", None)
-            return chunks if writer is None else _drain(task, chunks, writer)
+            chunks, attempt = body(*args, **kwargs), _attempt_of(current_task)
+            return attempt.drain(chunks) if attempt and not attempt.writer else chunks
 
         run.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
-        task: Any = app.task(base=base, **options)(run)
-        return task
+        register: Any = shared_task if app is None else app.task
+        return register(**options, **members)(run)
 
     return decorate
 
 
-class _Streaming:
-    """Mixed in before the app's task class."""
+class _Attempt:
+    """One run of a task in a worker."""
 
-    stream_context: ResumableStreamContext
-    queue_timeout: float
-    request: Any
-    run: Any
+    def __init__(self, task: Any) -> None:
+        self.task = task
+        self.writer: StreamWriter | None = None
+        self.released = False
 
-    def apply_async(
-        self, args: Any = None, kwargs: Any = None, task_id: str | None = None, *rest: Any, **options: Any
-    ) -> Any:
-        task_id = task_id or uuid()
-        timeout = self._reservation(options.get("eta") or options.get("countdown"))
-        writer = getattr(self.request, "stream_writer", None) if self.request.id == task_id else None
-        reserved = False
-        if writer:  # a retry: let go first, since another worker may have it at once
-            writer.release(timeout)
-        else:
-            with suppress(StreamExists):  # the caller's own reservation, or a task sent again
-                self.stream_context.reserve(task_id, timeout)
-                reserved = True
+    def drain(self, chunks: _Chunks) -> Any:
         try:
-            return super().apply_async(args, kwargs, task_id, *rest, **options)  # type: ignore[misc]
-        except BaseException as error:
-            self._withdraw(task_id, error, reserved=reserved, released=writer is not None)
-            raise
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        request = self.request
-        if request.called_directly:
-            return self.run(*args, **kwargs)
-        try:
-            writer = self.stream_context.writer(request.id, restart=True)
-        except StreamExists:
-            raise Ignore from None
-        except StreamCancelled:
-            raise _revoked(self) from None
-        with writer:
-            request.stream_writer = writer
-            try:
-                return self._call_base(args, kwargs)
-            except Retry as retry:
-                writer.release(self._reservation(retry.when))
+            self.writer = writer = self.task.stream_context()._writer(self.task.request.id, "deliver")
+            with closing(chunks):
+                while True:
+                    try:
+                        chunk = next(chunks)
+                    except StopIteration as end:
+                        return end.value
+                    if not self.released:  # a `finally` may yield while its Retry is on the way out
+                        writer.write(chunk)
+        except (StreamCancelled, StreamExists, StreamSuperseded) as error:
+            if error.stream_id != str(self.task.request.id):
                 raise
-            except Reject as rejection:
-                if rejection.requeue:  # type: ignore[attr-defined]
-                    writer.release(self.queue_timeout)
-                raise
-            finally:
-                request.stream_writer = None
+            if isinstance(error, StreamCancelled):
+                self._mark_revoked()
+            raise Ignore from None  # it passes through `autoretry_for`, and stores no result
 
-    def _call_base(self, args: Any, kwargs: Any) -> Any:
-        """A base class may have a `__call__` of its own, as Flask's recipe for an app context does."""
-        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+    def release(self, timeout: float) -> None:
+        if self.writer and not self.released:
+            self.released = True
+            self.writer.release(timeout)
 
-    def _reservation(self, when: Any) -> float:
-        """`when` is a countdown or an ETA, in any form that Celery takes."""
-        if isinstance(when, str):
-            when = datetime.fromisoformat(when)
-        if isinstance(when, datetime):
-            when = (maybe_make_aware(when) - datetime.now(UTC)).total_seconds()
-        return max(float(when or 0), 0) + self.queue_timeout
+    def finish(self, error: BaseException | None) -> None:
+        task = self.task
+        if isinstance(error, Retry):
+            self.release(_reservation(task, error.when))
+        elif isinstance(error, Reject) and error.requeue and task.acks_late:  # type: ignore[attr-defined]
+            self.release(task.queue_timeout)
+        if self.writer and not self.released:
+            self.writer.__exit__(None, None if isinstance(error, Ignore) else error, None)
 
-    def _withdraw(self, task_id: str, error: BaseException, *, reserved: bool, released: bool) -> None:
-        """Queueing failed, so nobody will claim the stream. In eager mode, somebody already has."""
-        with suppress(BackendUnavailable, StreamExists, StreamCancelled):
-            if self.stream_context.has_existing_stream(task_id) != "pending":
-                return
-            if reserved:
-                self.stream_context.delete(task_id)
-            elif released:
-                self.stream_context.writer(task_id, restart=True).__exit__(type(error), error, None)
+    def _mark_revoked(self) -> None:
+        """Or whoever waits for the result would hang."""
+        task, request = self.task, self.task.request
+        if not request.is_eager:
+            reason = "its stream was cancelled"
+            task.backend.mark_as_revoked(
+                request.id, reason, request=request, store_result=not task.ignore_result
+            )
 
 
-def _drain(task: Any, chunks: Generator[str, None, Any], writer: StreamWriter) -> Any:
-    with closing(chunks):
-        while True:
-            try:
-                chunk = next(chunks)
-            except StopIteration as end:
-                return end.value
-            try:
-                writer.write(chunk)
-            except StreamCancelled:
-                raise _revoked(task) from None
-            except StreamSuperseded:
-                raise Ignore from None  # the result is the other attempt's to store
+def _attempt_of(task: Any) -> _Attempt | None:
+    return getattr(task.request, "stream_attempt", None) if task else None
 
 
-def _revoked(task: Any) -> Ignore:
-    """Ignore passes through `autoretry_for`, but stores no state: whoever waits for a result would hang."""
-    if not task.request.is_eager:
-        task.backend.mark_as_revoked(
-            task.request.id,
-            "its stream was cancelled",
-            request=task.request,
-            store_result=not task.ignore_result,
-        )
-    return Ignore()
+def _inherited(task: Any) -> Any:
+    return super(type(task), task)
+
+
+def _call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    request = task.request
+    if request.called_directly or _attempt_of(task):
+        return task.run(*args, **kwargs)
+    request.stream_attempt = attempt = _Attempt(task)
+    try:
+        result = _inherited(task).__call__(*args, **kwargs)
+    except BaseException as error:
+        attempt.finish(error)
+        raise
+    else:
+        attempt.finish(None)
+        return result
+    finally:
+        request.stream_attempt = None
+
+
+def _apply_async(
+    task: Any, args: Any = None, kwargs: Any = None, task_id: Any = None, *rest: Any, **options: Any
+) -> Any:
+    task_id, context = task_id or uuid(), task.stream_context()
+    timeout = _reservation(task, options.get("eta") or options.get("countdown"))
+    attempt, reserved = _attempt_of(task) if task.request.id == task_id else None, False
+    if attempt:  # a retry: let go first, since another worker may have it at once
+        attempt.release(timeout)
+    else:
+        with suppress(StreamExists):  # the caller's own reservation, or a task sent again
+            context.reserve(task_id, timeout)
+            reserved = True
+    try:
+        return _inherited(task).apply_async(args, kwargs, task_id, *rest, **options)
+    except BaseException as error:
+        if attempt:
+            _fail_if_pending(task, task_id, error)
+        with suppress(BackendUnavailable):
+            if reserved and context.has_existing_stream(task_id) == "pending":  # in eager mode it has run
+                context.delete(task_id)
+        raise
+
+
+def _on_replace(task: Any, sig: Any) -> Any:
+    """The replacement takes the task's id. Unless it is known not to stream, it takes the stream too."""
+    successor = task.app.tasks.get(sig.task)
+    if (attempt := _attempt_of(task)) and (successor is None or sig.subtask_type or _streams(successor)):
+        attempt.release(task.queue_timeout)
+    return _inherited(task).on_replace(sig)
+
+
+def _streams(task: Any) -> bool:
+    return hasattr(task, "stream_context")
+
+
+def _reservation(task: Any, when: Any) -> float:
+    """`when` is a countdown or an ETA, in any form that Celery takes."""
+    if isinstance(when, str):
+        when = datetime.fromisoformat(when)
+    if isinstance(when, datetime):
+        when = (maybe_make_aware(when) - datetime.now(UTC)).total_seconds()
+    return float(max(when or 0, 0) + task.queue_timeout)
+
+
+@signals.task_failure.connect
+def _fail_if_pending(sender: Any, task_id: str, exception: BaseException, **_: object) -> None:
+    """A task can fail before it claims its stream, or after it has let go; readers would wait for it."""
+    with suppress(BackendUnavailable, StreamExists, StreamCancelled):
+        if (
+            _streams(sender)
+            and (context := sender.stream_context()).has_existing_stream(task_id) == "pending"
+        ):
+            context.writer(task_id, restart=True).__exit__(None, exception, None)
 
 
 @signals.task_revoked.connect
 def _cancel_revoked(sender: Any, request: Any, **_: object) -> None:
     """A task that is revoked or expires in the queue never runs, and its readers would wait for it."""
-    if isinstance(sender, _Streaming):
-        sender.stream_context.cancel(request.id)
+    if _streams(sender):
+        sender.stream_context().cancel(request.id)

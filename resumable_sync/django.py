@@ -3,24 +3,31 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
+from django.core.exceptions import RequestDataTooBig
 from django.core.signals import setting_changed
 from django.db import connections
 from django.dispatch import receiver
-from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.http import (
+    HttpRequest,
+    HttpResponse,
+    HttpResponseBase,
+    RawPostDataException,
+    StreamingHttpResponse,
+)
 from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
 from django.utils import timezone, translation
 
 from ._context import ResumableStreamContext
-from ._options import Seconds, settings_to_arguments
+from ._options import Seconds, StreamId, settings_to_arguments
 from ._producing.source import Source
 from .http import Format, respond
 from .http._body import Body
-from .http._hosted import HostedSource
+from .http._hosted import KEPT_BODY_BYTES, HostedSource
 
 __all__ = ["get_context", "stream_response"]
 
@@ -48,7 +55,7 @@ def _forget_context(setting: str, **_: object) -> None:
 
 def stream_response(
     request: HttpRequest,
-    stream_id: str | None,
+    stream_id: StreamId | None,
     make_stream: Source | None = None,
     *,
     format: Format = "events",
@@ -57,6 +64,8 @@ def stream_response(
 ) -> HttpResponseBase:
     """Start or resume the stream for this request. Without `make_stream`, only resume."""
     source = None if make_stream is None else HostedSource(make_stream, _like_this_request())
+    if source:
+        _keep_body(request)
     answer = respond(
         get_context(), request.META, stream_id, source, format=format, heartbeat=heartbeat, headers=headers
     )
@@ -73,6 +82,12 @@ def stream_response(
             source.release()
     content = _AsyncBody(body) if hasattr(request, "scope") else body
     return StreamingHttpResponse(content, status=answer.status, headers=answer.headers)
+
+
+def _keep_body(request: HttpRequest) -> None:
+    with suppress(RawPostDataException, RequestDataTooBig, ValueError):  # read already, or not to be read
+        if 0 < int(request.META.get("CONTENT_LENGTH") or 0) <= KEPT_BODY_BYTES:
+            request.body  # noqa: B018 (it is cached)
 
 
 def _like_this_request() -> Callable[[], AbstractContextManager[None]]:

@@ -8,15 +8,14 @@ from flask import Flask, Response, current_app, g, has_app_context, request
 
 from ._context import ResumableStreamContext
 from ._monitor import logger
-from ._options import Seconds, settings_to_arguments
+from ._options import Seconds, StreamId, settings_to_arguments
 from ._producing.source import Source
 from .http import Format, respond
-from .http._hosted import HostedSource
+from .http._hosted import KEPT_BODY_BYTES, HostedSource
 
 __all__ = ["ResumableStreams"]
 
 _NAME = "resumable_sync"
-_KEPT_BODY_BYTES = 2**20
 
 
 class ResumableStreams:
@@ -28,6 +27,8 @@ class ResumableStreams:
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
+        if "RESUMABLE_SYNC" in app.config:
+            raise ValueError("app.config['RESUMABLE_SYNC'] is not read: set RESUMABLE_SYNC_URL and the like")
         arguments = settings_to_arguments(app.config.get_namespace("RESUMABLE_SYNC_"))
         app.extensions[_NAME] = ResumableStreamContext(**arguments)
         self._apps[:] = [app]
@@ -42,7 +43,7 @@ class ResumableStreams:
 
     def response(
         self,
-        stream_id: str | None,
+        stream_id: StreamId | None,
         make_stream: Source | None = None,
         *,
         format: Format = "events",
@@ -51,7 +52,7 @@ class ResumableStreams:
     ) -> Response:
         """Start or resume the stream for this request. Without `make_stream`, only resume."""
         source = None if make_stream is None else HostedSource(make_stream, _own_app_context)
-        if source and 0 < (request.content_length or 0) <= _KEPT_BODY_BYTES:
+        if source and 0 < (request.content_length or 0) <= KEPT_BODY_BYTES:
             request.get_data()  # the source may ask for it after the connection has gone
         answer = respond(
             self.context,

@@ -85,7 +85,7 @@ class Track:
                     self._take_in(chunks)
                     continue
                 self.offset = self._fetched = self._fetched + len("".join(chunks))  # quicker than a sum
-                self.begun = True
+                self.begun, self._stalled_since = True, 0.0
                 return chunks
             elif self._fetched < logged:
                 pause = self._read_log(feed)
@@ -217,7 +217,7 @@ class Track:
 
     def _error(self, ending: Phase) -> ResumableStreamError:
         if ending is Phase.UNREACHABLE:
-            return BackendUnavailable(self.keys.stream_id, str(self._cause))
+            return BackendUnavailable(self.keys.stream_id, str(self._cause or "its start got no answer"))
         kind, detail = _ERRORS[ending]
         return kind(self.keys.stream_id, detail, self.offset)
 

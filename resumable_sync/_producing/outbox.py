@@ -37,7 +37,7 @@ class Outbox:
         self._channels = channels
         self._due: deque[Shipment] = deque()
         self._later: deque[Shipment] = deque()
-        self._withdrawals = Withdrawals(setting.options, store)
+        self.withdrawals = Withdrawals(setting.options, store)
         self._bell = setting.runtime.bell()
         self._lock = short_lock()
         self._running = self._resting = self._hurry = self._leave = False
@@ -53,6 +53,7 @@ class Outbox:
     def claim(self, keys: Keys, mode: ClaimMode, *, may_idle: bool) -> Producer | Phase:
         """Become the stream's producer, or return the phase that stands in the way."""
         options = self._setting.options
+        self.withdrawals.send_one(keys.stream_id)
         shipment = Shipment(self._setting, keys, self.progress, self._post)
         with self._lock:
             if len(self.shipments) >= options.max_producers:
@@ -74,7 +75,7 @@ class Outbox:
             self.latest[keys.stream_id] = shipment
             shipment.claimed = True
         except BaseException:
-            self._withdrawals.add(keys, shipment.owner, mode)
+            self.withdrawals.add(keys, shipment.owner, mode)
             raise
         finally:
             if not shipment.claimed:
@@ -148,7 +149,7 @@ class Outbox:
         while self._setting.runtime.alive:
             self._resting = False
             now = time.monotonic()
-            if self.shipments or (self._withdrawals.waiting and not self._leave):
+            if self.shipments or (self.withdrawals.waiting and not self._leave):
                 busy_at = now
             elif self._leave or now > busy_at + _LINGER:
                 return
@@ -158,7 +159,7 @@ class Outbox:
             if now >= later_at:
                 later_at = now + self._later_gap
                 self._due.extend(self._later.popleft() for _ in range(len(self._later)))
-                self._withdrawals.send()
+                self.withdrawals.send_all()
                 if _shutdown.out_of_time():
                     self.abandon()
             if self._due and (self._hurry or now >= send_at):
@@ -176,7 +177,9 @@ class Outbox:
         due, changes, size = self._due, list[Change](), 0
         senders: list[Shipment] = []
         seen: dict[Shipment, None] = {}
-        unfinished, always_publish = [], not self._store.tracks_followers
+        unfinished = []
+        # In an outage the inbox may be down too, and a follower's greeting unheard.
+        always_publish = self._setting.monitor.redis_down or not self._store.tracks_followers
         for _ in range(len(due)):
             shipment = due.popleft()
             if shipment in seen:
@@ -235,6 +238,7 @@ class Outbox:
                 if isinstance(answer, Trouble):
                     trouble = answer
                     self._retry(shipment)
+                    shipment.refused(change)
                     continue
                 shipment.accept(change, answer)
                 if shipment.outcome:

@@ -36,15 +36,14 @@ class Producer:
         self._max_size = setting.options.max_stream_size
         self._room_until = min(self.feed.full_at, self._max_size)
         self._progress = progress
-        self._turn = self._pace_at = 0.0
         self._lock = short_lock()
 
     def pour(self, chunks: Iterable[str]) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream is stopping."""
-        feed, lock, runtime, current_turn = self.feed, self._lock, self._runtime, self._runtime.turn
+        feed, lock, runtime, clock = self.feed, self._lock, self._runtime, time.monotonic
         for chunk in chunks:
-            if not isinstance(chunk, str):
-                raise TypeError(f"a chunk must be a str, not {type(chunk).__name__}")
+            if type(chunk) is not str:
+                chunk = _plain(chunk)
             self.active = True
             made_room = False
             with lock:  # against `stop`: what a reader here is shown must be sent too
@@ -65,10 +64,8 @@ class Producer:
             if not self.queued:
                 self.queued = True
                 self.post(False)
-            if self._turn != (turn := current_turn()):
-                self._turn = turn
-            elif time.monotonic() > self._pace_at:  # the source has not blocked since the last chunk
-                self._pace_at, self._turn = runtime.pace(), current_turn()
+            if clock() > runtime.pace_at:
+                runtime.pace()
         return True
 
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
@@ -137,3 +134,10 @@ class Producer:
             len(segments) > _BACKLOG_SEGMENTS and segments[-_BACKLOG_SEGMENTS][0] > self.stored
         )
         return not crowded or self.cut_off or bool(self.stopping) or not self._runtime.alive
+
+
+def _plain(chunk: object) -> str:
+    """Readers here must get what Redis would give them, whatever a subclass does when it is formatted."""
+    if not isinstance(chunk, str):
+        raise TypeError(f"a chunk must be a str, not {type(chunk).__name__}")
+    return str.__str__(chunk)

@@ -4,6 +4,7 @@ Text is sent once, in the hope that it arrives. After any doubt, a renewal asks 
 sending resumes from there. That one path covers a lost reply, an outage and a failover that lost the tail.
 """
 
+import time
 from collections.abc import Callable
 
 from .._feed import Tap
@@ -35,6 +36,8 @@ class Shipment:
         self.outcome: Phase | None = None
         self.silent_since: float | None = None  # None for a writer, which may be silent for ever
         self.failing_since = 0.0
+        self._refused_since = 0.0  # since when Redis has answered renewals and refused text
+        self._lease = setting.options.lease
         self._monitor = setting.monitor
         self._keys = keys
         self._token = self.owner.encode()
@@ -98,6 +101,7 @@ class Shipment:
             return
         if isinstance(answer, int) or (answer == b"stopping" and batch):
             producer.stored = int(new_head.partition(b"-")[0])
+            self.failing_since = self._refused_since = 0.0
             if isinstance(answer, int):
                 self.followed = answer > 0
             else:
@@ -113,6 +117,15 @@ class Shipment:
             # Changes behind this one may have moved the log since, so only a lone renewal is believed.
             self.unsure = True
             producer.post(True)
+
+    def refused(self, change: Change) -> None:
+        """Give up on a Redis that renews the lease but takes no text, or readers elsewhere would hang."""
+        if change[3] == _RENEW:
+            self._refused_since = 0.0
+        elif not self._refused_since:
+            self._refused_since = time.monotonic()
+        elif time.monotonic() - self._refused_since > self._lease:
+            self._farewell = self._farewell or Phase.LOST
 
     def notice(self, phase: Phase) -> None:
         """Take word from another caller's script. Runs in any thread."""
@@ -147,9 +160,10 @@ class Shipment:
         self._head, (self._offset, self._units) = head, offsets(head)
         if self._offset < producer.stored:
             self._monitor.count("repairs")
+        if self._offset > producer.stored or self._offset == producer.feed.end:
+            self.failing_since = self._refused_since = 0.0
         producer.stored = self._offset
         producer.cut_off = self.unsure = False
-        self.failing_since = 0.0
         self._tap, self._long_chunk = Tap(producer.feed), ""
         if self._offset < producer.feed.segments[0][0]:
             self._farewell = self._farewell or Phase.LOST  # Redis lost text that memory no longer has
@@ -159,7 +173,8 @@ class Shipment:
         producer = self.producer
         if not self.forgotten and not producer.feed.ending:
             logger.error(
-                "Redis has lost stream %r; only this process can still read it", self._keys.stream_id
+                "Redis has lost or refused stream %r; only this process can still read it",
+                self._keys.stream_id,
             )
         self.forgotten = producer.cut_off = producer.queued = True
         self.failing_since = 0.0

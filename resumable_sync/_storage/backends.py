@@ -11,6 +11,7 @@ from . import fake
 from .commands import ServerCommands
 from .custom import CustomChannels, CustomCommands, Publisher, Subscriber
 from .listener import ServerChannels
+from .outages import Outages
 from .routing import ClusterRouter, Router, SentinelRouter
 from .transport import Channels, Commands, Ears, Setting
 from .wire import Dialer
@@ -50,7 +51,8 @@ class Backend:
             return CustomCommands(setting, publisher), channels
 
         dialer, router = _route(client, self._pool, setting.options.io_timeout)
-        return ServerCommands(setting, dialer, router), ServerChannels(setting, ears, dialer, router)
+        parts = dialer, router, Outages(setting, dialer, router)
+        return ServerCommands(setting, *parts), ServerChannels(setting, ears, *parts)
 
     def close(self) -> None:
         fake.close_memory(self._memory, self)

@@ -4,9 +4,9 @@ import queue
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
+from .outages import Outages
 from .routing import Router
 from .transport import Call, Reply, Setting, Trouble
 from .wire import Address, Command, Dialer, Wire
@@ -37,7 +37,7 @@ class _Attempt:
 class ServerCommands:
     tracks_followers = True
 
-    def __init__(self, setting: Setting, dialer: Dialer, router: Router) -> None:
+    def __init__(self, setting: Setting, dialer: Dialer, router: Router, outages: Outages) -> None:
         self.sharded = router.sharded
         self._setting = setting
         self._dialer = dialer
@@ -46,15 +46,13 @@ class ServerCommands:
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # a semaphore, at a fraction of the cost
         for _ in range(CONNECTIONS):
             self._turns.put(None)
-        self._outages: dict[Address, tuple[float, Trouble]] = {}
-        self._probing: set[Address] = set()
+        self._outages = outages
         self._closings = 0
 
     def run(self, calls: Sequence[Call], *, reserved: bool = False) -> list[Reply | Trouble]:
-        began = time.monotonic()
         if reserved:
-            # One silent node must not hold up the streams on the others: it is avoided until it answers.
-            return self._run(calls, 0 if self.sharded else began)
+            return self._run(calls, None)
+        began = time.monotonic()
         self._turns.get()
         try:
             return self._run(calls, began)
@@ -66,7 +64,7 @@ class ServerCommands:
         for address in list(self._idle):
             self._hang_up(address)
 
-    def _run(self, calls: Sequence[Call], began: float) -> list[Reply | Trouble]:
+    def _run(self, calls: Sequence[Call], began: float | None) -> list[Reply | Trouble]:
         waiting = attempts = [_Attempt(call) for call in calls]
         for hop in range(_HOPS):
             if hop > 2:
@@ -77,7 +75,7 @@ class ServerCommands:
                 break
         return [Trouble("the stream's slot is moving") if a.result is None else a.result for a in attempts]
 
-    def _route(self, attempts: list[_Attempt], began: float) -> dict[Address, list[_Attempt]]:
+    def _route(self, attempts: list[_Attempt], began: float | None) -> dict[Address, list[_Attempt]]:
         groups: dict[Address, list[_Attempt]] = {}
         for attempt in attempts:
             try:
@@ -85,11 +83,12 @@ class ServerCommands:
             except Trouble as trouble:
                 self._fail(None, attempts, trouble)
                 return {}
-            # Callers who queued while a server failed share that verdict, or each would wait it out in turn.
-            if (outage := self._outages.get(address)) and outage[0] > began:
-                attempt.result = outage[1]
-                if self.sharded and address not in self._probing:
-                    self._probe(address)
+            if (
+                outage := self._outages.avoid(address)
+                if began is None
+                else self._outages.since(address, began)
+            ):
+                attempt.result = outage
             else:
                 groups.setdefault(address, []).append(attempt)
         return groups
@@ -144,25 +143,7 @@ class ServerCommands:
             attempt.failures += 1
             if attempt.failures == 2:
                 attempt.result = trouble
-                self._outages[address] = time.monotonic(), trouble
-
-    def _probe(self, address: Address) -> None:
-        def ping() -> None:
-            try:
-                with closing(self._dialer.dial(address)) as wire:
-                    wire.send([("PING",)])
-                    wire.receive_all(1)
-                self._outages.pop(address, None)
-            except Trouble:
-                self._router.doubt(address)
-            finally:
-                self._probing.discard(address)
-
-        self._probing.add(address)
-        try:
-            self._setting.crew.spawn("probe", ping)
-        except RuntimeError:  # out of threads
-            ping()
+                self._outages.record(address, trouble)
 
     def _borrow(self, address: Address) -> Wire:
         if not self._setting.runtime.alive:

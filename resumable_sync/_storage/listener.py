@@ -9,6 +9,7 @@ from typing import Any
 from redis.crc import key_slot
 
 from .._runtime import short_lock
+from .outages import Outages
 from .routing import Router
 from .transport import RETRY_DELAY, Ears, Setting, Trouble
 from .wire import Address, Command, Dialer, Wire
@@ -91,10 +92,13 @@ class _Link:
 
 
 class ServerChannels(Subscriptions):
-    def __init__(self, setting: Setting, ears: Ears, dialer: Dialer, router: Router) -> None:
+    def __init__(
+        self, setting: Setting, ears: Ears, dialer: Dialer, router: Router, outages: Outages
+    ) -> None:
         super().__init__(setting, ears)
         self._dialer = dialer
         self._router = router
+        self._outages = outages
         self._links: dict[Address, _Link] = {}
         self._placed: dict[bytes, _Link] = {}
         self._failed: set[bytes] = set()
@@ -225,7 +229,14 @@ class ServerChannels(Subscriptions):
         return None
 
     def _connect(self, address: Address) -> _Link:
-        link = self._links[address] = _Link(address, self._dialer.dial(address))
+        if outage := self._outages.avoid(address):
+            raise Trouble(outage)
+        try:
+            link = self._links[address] = _Link(address, self._dialer.dial(address))
+        except Trouble as trouble:
+            if self._router.sharded:
+                self._outages.record(address, trouble)
+            raise
         self._selector.register(link.wire.socket, selectors.EVENT_READ, link)
         return link
 

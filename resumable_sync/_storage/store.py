@@ -11,7 +11,7 @@ from .._states import Phase
 from .keys import Keys
 from .transport import Call, Commands, Reply, Script, Trouble
 
-ClaimMode = Literal["reserve", "new", "create", "write", "takeover"]
+ClaimMode = Literal["reserve", "new", "create", "write", "takeover", "deliver"]
 # Keys, owner, the expected head, an action, its value and a batch: see append.lua.
 Change = tuple[Keys, bytes, bytes, bytes, bytes, bytes]
 
@@ -96,9 +96,9 @@ class Store:
     def delete(self, keys: Keys) -> None:
         self._hear(self._run(_DELETE, keys))
 
-    def append(self, changes: Sequence[Change]) -> list[int | bytes | Trouble]:
+    def append(self, changes: Sequence[Change], *, reserved: bool = True) -> list[int | bytes | Trouble]:
         """An answer for each change, as append.lua describes."""
-        return self._run_many(_APPEND, changes, [], reserved=True)
+        return self._run_many(_APPEND, changes, [], reserved=reserved)
 
     def follow(self, streams: Sequence[Keys]) -> list[Status | Trouble]:
         """Each stream's status. Its producer learns that it is followed."""
@@ -116,6 +116,8 @@ class Store:
         self, script: Script, items: Sequence[_Item], first_args: list[bytes], *, reserved: bool = False
     ) -> list[Any]:
         """Run a script that answers once for each item, in as few calls as size and slots allow."""
+        if not items:
+            return []
         order = None
         if self._commands.sharded:
             order = sorted(

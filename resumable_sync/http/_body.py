@@ -35,6 +35,7 @@ class Body:
         self._reopen = reopen
         self._encoder_class = encoder_class
         self._heartbeat = heartbeat if encoder_class.heartbeat else None
+        self._beat_at = time.monotonic() + (self._heartbeat or 0)
         self._closed = False
         self._follow(reader)
         # Servers send the headers with the first item, so there is one before the first chunk.
@@ -75,12 +76,12 @@ class Body:
     def _no_text(self, chunks: list[str] | None) -> str:
         """What to send after a pull that gave nothing to send."""
         track = self._track
-        deadline = self._heartbeat and time.monotonic() + self._heartbeat
         while chunks:  # half an event is held back, and is no sign of life for the client
-            chunks = track.pull(deadline and max(deadline - time.monotonic(), 0))
+            chunks = track.pull(self._heartbeat and max(self._beat_at - time.monotonic(), 0))
             if chunks and (text := self._encoder.chunks(chunks, track.life, track.offset)):
                 return text
         if chunks is not None:
+            self._beat_at = time.monotonic() + (self._heartbeat or 0)
             return self._encoder.heartbeat
         if self._closed:  # which is no ending of the stream's
             raise StopIteration

@@ -5,12 +5,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from .._monitor import logger
 from .._producing.source import Source, check_source, discard, opened
 from .._runtime import current
 from ._body import Body
 from ._response import StreamResponse
 
-_LONGEST_WAIT = 30  # for a response that is neither sent, closed nor collected
+KEPT_BODY_BYTES = 2**20  # a request body up to this size is read ahead, for a source that asks too late
+_LONGEST_WAIT = 10  # for a response that is neither sent, closed nor collected
 
 
 class HostedSource:
@@ -36,6 +38,8 @@ class HostedSource:
         while not self._released and time.monotonic() < deadline:
             self._bell.wait_until(deadline)
         self._bell.close()
+        if not self._released:
+            logger.warning("A source starts late, because its response was neither read nor closed")
         with self._surroundings():
             source, self._source = self._source, None
             with opened(() if source is None else source) as chunks:

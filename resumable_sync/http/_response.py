@@ -14,7 +14,7 @@ from .._context import ResumableStreamContext
 from .._errors import BackendUnavailable, LimitExceeded, StreamExpired, StreamNotFound, StreamRestarted
 from .._following.reader import StreamReader
 from .._monitor import logger
-from .._options import Seconds, check_id, seconds
+from .._options import Seconds, StreamId, checked_id, seconds
 from .._producing.source import Source, check_source, discard
 from ._body import Body
 from ._formats import Encoder, Format, encoder_class, format_name
@@ -49,7 +49,7 @@ class StreamResponse:
 def respond(
     context: ResumableStreamContext,
     environ: Mapping[str, Any],
-    stream_id: str | None,
+    stream_id: StreamId | None,
     make_stream: Source | None = None,
     *,
     format: Format = "events",
@@ -94,18 +94,18 @@ class _Exchange:
         self._ai_sdk = format == "ai-sdk"
         self._heartbeat = heartbeat
 
-    def answer(self, stream_id: str | None) -> StreamResponse:
+    def answer(self, stream_id: StreamId | None) -> StreamResponse:
         try:
             start = start_of(self._environ, countable=self._encoder.countable)
         except ValueError as error:
             return _plain(400, str(error))
-        if start.after_end:
+        if start.after_end or self.method == "OPTIONS":
             return _plain(204)
         if stream_id is None:
             return self._missing(404, "There is no such stream.")
         starts = self.unused_source is not None and not start.resumes
         try:
-            check_id(stream_id)
+            stream_id = checked_id(stream_id)
         except ValueError as error:  # ids come from URLs, so this is the client's mistake
             return _plain(400, f"{error}.") if starts else self._missing(404, "There is no such stream.")
 
@@ -166,6 +166,8 @@ def _plain(status: int, text: str = "") -> StreamResponse:
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    if not hasattr(headers, "items"):
+        raise TypeError(f"headers must be a dict, not {type(headers).__name__}")
     for name, value in headers.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError(f"headers must map str to str, but {name!r} maps to {type(value).__name__}")

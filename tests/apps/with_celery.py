@@ -28,3 +28,19 @@ def redelivered(self):
 def double(number):
     yield f"doubling {number}"
     return 2 * number
+
+
+@streaming_task(app, context, bind=True, autoretry_for=[Exception])
+def tidy(self):
+    steered.note(self.request.id, f"attempt {self.request.retries}")
+    try:
+        if not self.request.retries:
+            raise self.retry(countdown=0)
+    finally:
+        yield "tidied"
+
+
+@streaming_task(app, context, bind=True)
+def replaced(self):
+    yield from ()
+    return self.replace(double.s(5))

@@ -9,12 +9,13 @@ from django.core.asgi import get_asgi_application
 from django.core.management import execute_from_command_line
 from django.core.wsgi import get_wsgi_application
 from django.db import connection
+from django.http import HttpResponse
 from django.urls import path
 from django.utils import timezone, translation
 from support.docs import snippet
 
 from apps import steered
-from resumable_sync.django import stream_response
+from resumable_sync.django import get_context, stream_response
 
 settings.configure(
     SECRET_KEY="test",
@@ -46,7 +47,9 @@ def look_around(stream_id):
 def stream(request, stream_id=None):
     if "write" in request.GET:
         connection.cursor().execute("insert into visits values (%s)", [stream_id])
-    source = partial(steered.source, stream_id, look=partial(look_around, stream_id))
+    source = partial(
+        steered.source, stream_id, look=partial(look_around, stream_id), body=lambda: request.body.decode()
+    )
     with translation.override("de"), timezone.override("Europe/Paris"):
         response = stream_response(
             request, stream_id, source if "start" in request.GET else None, **steered.options(request.GET)
@@ -62,6 +65,7 @@ def routes():
     exec(snippet("docs/django.md", "BaseRenderer"), recipe)
     return [
         path("s", stream),
+        path("readers", lambda request: HttpResponse(get_context().stats().readers)),
         path("s/<stream_id>", stream),
         path("drf/<stream_id>", recipe["Answer"].as_view()),
     ]

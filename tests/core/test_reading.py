@@ -4,6 +4,7 @@ import contextvars
 import gc
 import re
 import threading
+import uuid
 from collections.abc import Generator
 
 import pytest
@@ -192,3 +193,13 @@ def test_long_chunks_and_long_streams_keep_their_boundaries(here, there):
     assert list(stalled) == chunks
     assert list(there.resume_existing_stream("s", 50_001)) == [chunks[1][50_000:], *chunks[2:]]
     assert list(there.resume_existing_stream("s", Utf16Offset(75_001))) == [chunks[1][50_000:], *chunks[2:]]
+
+
+def test_a_uuid_is_its_text_and_a_str_subclass_is_plain_text(here, there):
+    class Word(str):
+        def __str__(self):
+            return "something else"
+
+    stream_id = uuid.uuid4()
+    [chunk] = here.resumable_stream(stream_id, [Word("hello")])
+    assert [f"{chunk}"] == list(there.resume_existing_stream(str(stream_id))) == ["hello"]

@@ -320,3 +320,23 @@ def test_a_reservation_that_a_failover_brings_back_does_not_join_two_claims(conn
     list(context.create_new_resumable_stream("s", ["the second"]))
     with pytest.raises(StreamRestarted):
         context.resume_existing_stream("s", after=first.cursor)
+
+
+def test_a_caller_never_follows_its_own_unanswered_claim(connect, proxy):
+    list(connect().resumable_stream("warm", ["a"]))
+    context = connect(proxy.url)
+    proxy.on_command = lambda command: b"new" in command
+    with pytest.raises(BackendUnavailable):
+        context.resumable_stream("s", never)
+    proxy.on_command = lambda command: False
+    assert list(context.resumable_stream("s", ["a"])) == ["a"]
+
+
+def test_a_redis_that_renews_but_takes_no_text_does_not_hang_readers(connect, own_server):
+    own_server.client.execute_command("ACL SETUSER default -xadd")
+    here, source = connect(own_server.url, lease=1), Feeder("a")
+    first = here.resumable_stream("s", source)
+    assert until_error(connect(own_server.url).resume_existing_stream("s"), ProducerLost)[0] == []
+    source.end("b")
+    assert list(first) == ["a", "b"]
+    assert (here.stats().outages, here.stats().producers) == (1, 0)

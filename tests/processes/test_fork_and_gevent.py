@@ -66,9 +66,11 @@ def test_a_forked_child_works_and_leaves_the_parents_streams_alone(child, connec
 @pytest.mark.parametrize("chunk", ["x", ""])
 def test_a_source_that_never_blocks_starves_neither_greenlets_nor_leases(child, chunk):
     code = f"""
+        import gevent
         def busy():
             while True:
-                sum(range(20_000))
+                with gevent.Timeout(60):  # which moves the loop's clock, and blocks nothing
+                    sum(range(20_000))
                 yield {chunk!r}
 
         context, states = connect(lease=1), set()
@@ -148,3 +150,19 @@ def test_ctrl_c_that_lands_in_a_source_still_ends_the_program(child):
             say("interrupted")
     """
     assert child(code, "gevent").hear() == "interrupted"
+
+
+def test_a_chunk_that_comes_after_a_timeout_leaves_the_reader_able_to_wait(child):
+    code = """
+        import gevent
+        context = connect()
+        with context.writer("s") as writer:
+            reader = context.resume_existing_stream("s")
+            with gevent.Timeout(0.01, False):
+                next(reader)
+            writer.write("a")
+            gevent.idle()
+            gevent.spawn_later(0.05, writer.write, "b")
+            say([next(reader), next(reader)])
+    """
+    assert child(code, "gevent").hear() == ["a", "b"]

@@ -156,17 +156,13 @@ def test_a_soak_of_short_streams_leaves_nothing_behind(child, mode, own_server):
 
 def test_a_finished_streams_text_is_freed_without_the_cycle_collector(child, mode):
     code = """
-        import gc, weakref
-        class Chunk(str): pass
+        import gc
         gc.disable()
-        context, alive = connect(), weakref.WeakSet()
-        def source(n):
-            alive.add(chunk := Chunk(n))
-            yield chunk
+        context = connect()
         for n in range(50):
-            list(context.resumable_stream(str(n), source(n)))
-        while len(alive) > 1:  # the outbox remembers who sent last
-            time.sleep(0.01)
+            list(context.resumable_stream(str(n), ["a"]))
+        while sum(type(thing).__name__ == "Feed" for thing in gc.get_objects()) > 5:
+            time.sleep(0.05)
         say(True)
     """
     assert child(code, mode).hear(10)

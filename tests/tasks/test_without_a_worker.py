@@ -1,5 +1,6 @@
 import pytest
 from celery import Celery, Task
+from celery.exceptions import Ignore, Reject
 from kombu.exceptions import OperationalError
 from support.processes import free_port
 from support.sources import until_error
@@ -64,3 +65,56 @@ def test_a_direct_call_gives_the_generator(context):
 def test_a_function_that_does_not_yield_is_refused(context):
     with pytest.raises(TypeError, match="yield"):
         streaming_task(Celery(), context)(lambda: "text")
+
+
+@pytest.fixture
+def eager(context):
+    app = Celery(set_as_current=False)
+    app.conf.task_always_eager = True
+    return lambda **options: streaming_task(app, context, shared=False, **options)
+
+
+def test_a_task_can_call_itself(eager, context):
+    @eager()
+    def countdown(n):
+        yield str(n)
+        if n:
+            yield from countdown(n - 1)
+
+    assert list(context.resume_existing_stream(countdown.delay(2).id)) == ["2", "1", "0"]
+
+
+def test_ignore_is_a_clean_end_and_a_reject_that_nobody_will_redeliver_is_not(eager, context):
+    @eager()
+    def ending(error):
+        yield "a"
+        raise error
+
+    tasks = [ending.apply([error]) for error in (Ignore(), Reject(requeue=True))]
+    assert [context.has_existing_stream(task.id) for task in tasks] == ["done", "failed"]
+
+
+def test_a_failure_before_the_body_fails_the_reservation(eager, context):
+    class Base(Task):
+        def before_start(self, *args):
+            raise RuntimeError
+
+    until_error(context.resume_existing_stream(eager(base=Base)(count).delay(1).id), StreamFailed)
+
+
+def test_a_shared_task_finds_its_app_its_base_and_its_context_late(context):
+    contexts, calls = [], []
+
+    @streaming_task(None, lambda: contexts[0])
+    def shared():
+        yield "a"
+
+    class Base(Task):
+        def __call__(self, *args):
+            calls.append(self.name)
+            return self.run(*args)
+
+    contexts.append(context)
+    Celery(task_cls=Base).conf.task_always_eager = True
+    assert list(context.resume_existing_stream(shared.delay().id)) == ["a"]
+    assert calls == [shared.name]

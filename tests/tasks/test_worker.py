@@ -144,7 +144,10 @@ def test_a_task_delivered_twice_leaves_one_attempts_text(start, tasks):
     assert job.notes().count("started") == 2
 
 
-def test_a_revoke_while_queued_ends_readers(start):
+def test_a_revoke_while_queued_ends_readers(start, tasks):
+    wait_until(
+        lambda: tasks.app.control.ping(limit=1), 60
+    )  # a worker that is still starting would miss the revoke
     job = start(countdown=2)
     job.result.revoke()
     until_error(job.reader, StreamCancelled)
@@ -190,3 +193,25 @@ def test_a_reservation_lasts_until_the_eta_plus_queue_timeout(tasks, server):
         task_id = tasks.double.apply_async([1], queue="nobody", **when).id
         deadline = int(server.client.hget(f"resumable-sync:{{{task_id}}}:state", "deadline")) / 1000
         assert deadline == pytest.approx(eta.timestamp() + 30, abs=10)
+
+
+@prefork_only
+def test_a_yield_on_the_way_out_of_a_retry_is_dropped(start, tasks):
+    job = start(task=tasks.tidy)
+    assert list(job.reader) == ["tidied"]
+    job.result.get(30)
+    assert job.notes() == ["attempt 0", "attempt 1"]
+
+
+@prefork_only
+def test_a_replacement_takes_the_stream_over(start, tasks):
+    job = start(task=tasks.replaced)
+    assert (list(job.reader), job.result.get(30)) == (["doubling 5"], 10)
+
+
+@prefork_only
+def test_a_queued_task_does_not_bring_a_deleted_stream_back(start, tasks):
+    job = start(countdown=1)
+    tasks.context.delete(job.id)
+    wait_until(lambda: job.result.state == "REVOKED", 30)
+    assert (tasks.context.has_existing_stream(job.id), job.notes()) == (None, [])

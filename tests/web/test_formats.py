@@ -122,6 +122,7 @@ def test_closing_an_unstarted_body_frees_its_reader(context):
         ({"heartbeat": 0}, "heartbeat"),
         ({"headers": {"X-Title": "a\r\nSet-Cookie: b"}}, "X-Title"),
         ({"headers": {"X-Count": 3}}, "X-Count"),
+        ({"headers": [("X-Count", "3")]}, "headers"),
     ],
 )
 def test_a_wrong_argument_is_named_before_anything_starts(context, arguments, named):

@@ -79,3 +79,12 @@ def test_the_rest_framework_recipe(server):
         assert web.get("/drf/a?q=hi", headers=accept).status_code == 403
         response = web.get("/drf/a?q=hi", headers=accept, auth=("user", "password"))
         assert pairs(response) == [("message", "hi"), end("done")]
+
+
+def test_a_django_source_can_read_the_body_after_the_client_has_gone(django, server):
+    source = Steering(server.client)
+    with django.stream("POST", f"/s/{source.id}?start=plain&heartbeat=0.02", content="a body"):
+        source.wait_for("started")
+    wait_until(lambda: django.get("/readers").text == "0")
+    source.send({"do": "body"}, None)
+    assert pairs(django.get(f"/s/{source.id}")) == [("message", "a body"), end("done")]

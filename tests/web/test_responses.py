@@ -93,6 +93,7 @@ def test_ids_that_cannot_exist(web):
 def test_head_starts_no_source(web, context, source):
     assert web.head(f"/s/{source.id}?start=plain").status_code == 200
     assert web.head(f"/s/{source.id}").status_code == 404
+    assert web.options(f"/s/{source.id}?start=plain").is_success
     assert context.has_existing_stream(source.id) is None
     context.reserve(source.id)
     assert web.head(f"/s/{source.id}").headers["content-type"].startswith("text/event-stream")

@@ -35,8 +35,10 @@ local function change(sentinel, log, owner, head, action, value, batch)
     return not listeners and '@' .. stored or state == 'stopping' and state or listeners
   elseif action == 'announce' then
     return redis.call(PUBLISH, log, value)
-  elseif action == 'withdraw' then
-    return state == 'running' and redis.call('DEL', sentinel) or state
+  elseif action == 'withdraw' and state == 'running' then
+    -- Whoever took it for a running stream should try again, and start it.
+    tell_readers(log, {head = head, life = redis.call('HGET', sentinel, 'life')}, 'unreachable')
+    return redis.call('DEL', sentinel)
   end
 
   if stored ~= EMPTY and redis.call('EXISTS', log) == 0 then

@@ -5,15 +5,15 @@ local sentinel, log = KEYS[1], KEYS[2]
 local mode, token, life, inbox, span = unpack(ARGV, ARGUMENTS + 1)
 local s = load(sentinel)
 
-local free = s.phase == 'unknown' or s.phase == 'deleted'
-if s.owner == token and not free then
-  return {'claimed', s.life, s.replaced, 1}
+local free = s.phase == 'unknown' or (s.phase == 'deleted' and mode ~= 'deliver')
+if s.owner == token then -- sent twice
+  return s.phase == 'deleted' and {s.phase} or {'claimed', s.life, s.replaced, 1}
 end
 
 local blank = s.state == 'pending' and s.head == EMPTY
 local dead = s.phase == 'failed' or s.phase == 'lost' or s.phase == 'pending'
 if not (free or (mode == 'write' and blank) or (mode == 'create' and dead)
-    or (mode == 'takeover' and (dead or s.phase == 'running'))) then
+    or ((mode == 'takeover' or mode == 'deliver') and (dead or s.phase == 'running'))) then
   return {s.phase}
 end
 
