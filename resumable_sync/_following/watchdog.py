@@ -116,9 +116,8 @@ class Watchdog:
     def _apply(self, feed: Feed, status: Status, *, counts: bool) -> None:
         phase = status.phase
         if phase is Phase.UNKNOWN and feed.heard == feed.joined and feed not in self._failing_since:
-            phase = (
-                Phase.DELETED
-            )  # gone between a read and the subscription, from a Redis that never faltered
+            # Gone between a read and the subscription, from a Redis that never faltered.
+            phase = Phase.DELETED
         if status.life != feed.life:
             feed.finish(phase if phase.state is None else Phase.REPLACED)
             return

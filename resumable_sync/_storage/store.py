@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .._errors import BackendUnavailable
@@ -120,11 +120,10 @@ class Store:
             return []
         order = None
         if self._commands.sharded:
-            order = sorted(
-                range(len(items)), key=lambda n: items[n][0].slot
-            )  # stable, so in order for a stream
+            # The sort is stable, so one stream's items stay in order.
+            order = sorted(range(len(items)), key=lambda n: items[n][0].slot)
             items = [items[n] for n in order]
-        calls = list(self._pack(script, items, self._common + first_args, by_slot=order is not None))
+        calls = _pack(script, items, self._common + first_args, by_slot=order is not None)
         answers: list[Any] = []
         for call, reply in zip(calls, self._commands.run(calls, reserved=reserved), strict=True):
             answers += [reply] * (len(call.keys) // 2) if isinstance(reply, Trouble) else reply
@@ -132,22 +131,20 @@ class Store:
             answers if order is None else [answer for _, answer in sorted(zip(order, answers, strict=True))]
         )
 
-    @staticmethod
-    def _pack(
-        script: Script, items: Sequence[_Item], first_args: list[bytes], *, by_slot: bool
-    ) -> Iterator[Call]:
-        names: list[bytes] = []
-        args: list[bytes] = []
-        room = slot = 0
-        for item in items:
-            keys = item[0]
-            size = 2 * len(keys.log) + len(item[-1]) + _COMMAND_BYTES // _COMMAND_STREAMS
-            if size > room or (by_slot and keys.slot != slot):
-                names, args, room, slot = [], first_args[:], _COMMAND_BYTES, keys.slot
-                yield Call(script, slot, names, args)  # filled in below
-            room -= size
-            names += keys[1:3]
-            args += item[1:]
+
+def _pack(script: Script, items: Sequence[_Item], first_args: list[bytes], *, by_slot: bool) -> list[Call]:
+    calls: list[Call] = []
+    room = 0
+    for item in items:
+        keys = item[0]
+        size = 2 * len(keys.log) + len(item[-1]) + _COMMAND_BYTES // _COMMAND_STREAMS
+        if size > room or (by_slot and keys.slot != calls[-1].slot):
+            calls.append(call := Call(script, keys.slot, [], first_args[:]))
+            room = _COMMAND_BYTES
+        room -= size
+        call.keys.extend(keys[1:3])
+        call.args.extend(item[1:])
+    return calls
 
 
 def _status(phase: bytes, life: bytes, head: bytes) -> Status:

@@ -21,6 +21,7 @@ class Encoder:
     heartbeat = ": keep-alive\n\n"
     event_source = True  # the client reconnects by itself, and understands `reset`
     countable = False  # the client can count the stream's text, for ?resumeAt=
+    missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         """`end` is the offset after the last chunk."""
@@ -92,6 +93,7 @@ class _Framed(Encoder):
 class _AiSdk(_Framed):
     headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
     event_source = False
+    missing_is_error = False
 
     def end(self, state: StreamState, life: str, offset: int) -> str:
         if state is StreamState.DONE:
@@ -128,12 +130,8 @@ class _Raw(Encoder):
 _ENCODERS = {"events": Encoder, "json": _Json, "framed": _Framed, "ai-sdk": _AiSdk, "raw": _Raw}
 
 
-def format_name(format: object) -> str:
+def encoder_class(format: object) -> type[Encoder]:
     name = format.strip().lower() if isinstance(format, str) else None
     if name not in _ENCODERS:
         raise ValueError(f"format must be one of {', '.join(_ENCODERS)}, not {format!r}")
-    return name
-
-
-def encoder_class(name: str) -> type[Encoder]:
     return _ENCODERS[name]

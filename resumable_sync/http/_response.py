@@ -17,7 +17,7 @@ from .._monitor import logger
 from .._options import Seconds, StreamId, checked_id, seconds
 from .._producing.source import Source, check_source, discard
 from ._body import Body
-from ._formats import Encoder, Format, encoder_class, format_name
+from ._formats import Encoder, Format, encoder_class
 from ._request import Start, start_of
 
 _HEADERS = {
@@ -57,14 +57,14 @@ def respond(
     headers: Mapping[str, str] | None = None,
 ) -> StreamResponse:
     """Answer a request with the stream, from where the request asks. Without `make_stream`, only resume."""
-    name, extra_headers = format_name(format), _checked(headers or {})
+    encoder, extra_headers = encoder_class(format), _checked(headers or {})
     gap = None if heartbeat is None else seconds("heartbeat", heartbeat)
     if make_stream is not None:
         check_source(make_stream)
     if environ.get("SERVER_SOFTWARE", "").startswith(_DEVELOPMENT_SERVERS):
         _shutdown.be_impatient()
 
-    exchange = _Exchange(context, environ, name, gap, make_stream)
+    exchange = _Exchange(context, environ, encoder, gap, make_stream)
     try:
         response = exchange.answer(stream_id)
     finally:
@@ -82,7 +82,7 @@ class _Exchange:
         self,
         context: ResumableStreamContext,
         environ: Mapping[str, Any],
-        format: str,
+        encoder: type[Encoder],
         heartbeat: float | None,
         source: Source | None,
     ) -> None:
@@ -90,8 +90,7 @@ class _Exchange:
         self.unused_source = source
         self._context = context
         self._environ = environ
-        self._encoder: type[Encoder] = encoder_class(format)
-        self._ai_sdk = format == "ai-sdk"
+        self._encoder = encoder
         self._heartbeat = heartbeat
 
     def answer(self, stream_id: StreamId | None) -> StreamResponse:
@@ -148,7 +147,7 @@ class _Exchange:
         return StreamResponse(200, {**self._encoder.headers, **_UNBUFFERED}, body)
 
     def _missing(self, status: int, text: str) -> StreamResponse:
-        return _plain(204) if self._ai_sdk else _plain(status, text)
+        return _plain(status, text) if self._encoder.missing_is_error else _plain(204)
 
     def _unavailable(self) -> StreamResponse:
         accepted = self._environ.get("HTTP_ACCEPT", "").lower()
