@@ -1,6 +1,7 @@
 """The public methods."""
 
 import time
+from functools import partial
 from typing import Self, Unpack
 
 from . import _runtime
@@ -20,6 +21,7 @@ from ._storage.backends import Backend
 from ._storage.custom import Publisher, Subscriber
 from ._storage.keys import Keys, stream_keys
 from ._storage.store import ClaimMode, new_token
+from ._surroundings import Surroundings
 
 
 class ResumableStreamContext:
@@ -45,6 +47,16 @@ class ResumableStreamContext:
         self, stream_id: StreamId, make_stream: Source, skip_characters: int | Utf16Offset = 0
     ) -> StreamReader:
         """Start the stream if its id is unknown; else follow or replay it, and leave `make_stream` unrun."""
+        return self._start_or_follow(stream_id, make_stream, skip_characters)
+
+    def _start_or_follow(
+        self,
+        stream_id: StreamId,
+        make_stream: Source,
+        skip_characters: int | Utf16Offset = 0,
+        *,
+        after_view: bool = False,
+    ) -> StreamReader:
         keys, position = self._keys(stream_id), position_of(skip_characters)
         check_source(make_stream)
         engine = self._engine()
@@ -53,7 +65,7 @@ class ResumableStreamContext:
             if reader is None and engine.local_producer(keys.stream_id):  # which needs no Redis
                 reader = self._follow_instead(keys, None)
             while reader is None:
-                began = time.monotonic()
+                surroundings, began = Surroundings(), time.monotonic()
                 try:
                     claimed = engine.outbox.claim(keys, "new", may_idle=False)
                 except (LimitExceeded, BackendUnavailable) as refusal:
@@ -64,7 +76,9 @@ class ResumableStreamContext:
                     reader = self._follow_instead(keys, refusal)
                 else:
                     if isinstance(claimed, Producer):
-                        return self._start(claimed, make_stream)
+                        if after_view:
+                            surroundings.wait_for_view(partial(self._withdraw, claimed))
+                        return self._start(claimed, make_stream, surroundings)
                     reader = self._follow_instead(keys, None)
         except Error as error:
             _discard_unless_retried(make_stream, error)
@@ -76,11 +90,12 @@ class ResumableStreamContext:
         """Start the stream. A reserved id is claimed, and a failed or lost one restarts."""
         keys = self._keys(stream_id)
         check_source(make_stream)
+        surroundings = Surroundings()
         claimed = self._engine().outbox.claim(keys, "create", may_idle=False)
         if isinstance(claimed, Phase):
             discard(make_stream)
             raise _refusal(keys.stream_id, claimed)
-        return self._start(claimed, make_stream)
+        return self._start(claimed, make_stream, surroundings)
 
     def resume_existing_stream(
         self, stream_id: StreamId, skip_characters: int | Utf16Offset = 0, *, after: str | None = None
@@ -157,10 +172,20 @@ class ResumableStreamContext:
             runtime, Engine(runtime, self._backend, self._options)
         )
 
-    def _start(self, producer: Producer, make_stream: Source) -> StreamReader:
+    def _fail_reservation(self, stream_id: StreamId, timed_out: bool) -> None:
+        self._engine().store.claim(
+            self._keys(stream_id), "time out" if timed_out else "fail", new_token(), b"", 0
+        )
+
+    def _withdraw(self, producer: Producer) -> None:
+        producer.stop(Phase.UNREACHABLE)
+        producer.wait_until_settled(self._options.io_timeout)
+
+    def _start(self, producer: Producer, make_stream: Source, surroundings: Surroundings) -> StreamReader:
         engine, feed = self._engine(), producer.feed
+        producer.gate = surroundings.gate
         reader = StreamReader(Track(engine, feed.keys, Position(), feed))
-        engine.run(producer, make_stream)
+        engine.run(producer, make_stream, surroundings)
         engine.announce(producer)
         return reader
 

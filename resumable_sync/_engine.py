@@ -1,6 +1,5 @@
 """A context's working parts in one process, wired together. Each starts its thread when it has work."""
 
-import contextvars
 import time
 from functools import partial
 
@@ -21,25 +20,28 @@ from ._storage.backends import Backend
 from ._storage.keys import Keys
 from ._storage.store import Page, Store
 from ._storage.transport import Ears, Setting
+from ._surroundings import Surroundings
 
 _LAST_WORDS = 1.0  # for sources to run their `finally`, and for threads to leave
 
 
 class Engine:
     def __init__(self, runtime: Runtime, backend: Backend, options: Options) -> None:
-        self.setting = setting = Setting(runtime, Crew(runtime), options, Monitor())
+        self._sources = Crew(runtime)
+        self.setting = setting = Setting(
+            runtime, Crew(runtime), options, Monitor(self._sources), self._sources
+        )
         self._commands, channels = backend.open(setting, Ears(self._hear, self._subscribed))
-        self.store = Store(self._commands, options, self._hear)
+        self.store = Store(self._commands, setting, self._hear)
         self.outbox = Outbox(setting, self.store, channels)
         self.readers: set[Bell] = set()
         self._feeds = Feeds(setting, channels, self.outbox.notice)
         self._watchdog = Watchdog(setting, self.store, self._feeds, polling=channels is None)
-        self._sources = Crew(runtime)
         self._waited_for: set[str] = set()
         _shutdown.watch(self)
 
-    def run(self, producer: Producer, make_stream: Source) -> None:
-        work = partial(contextvars.copy_context().run, drain, self.setting.runtime, producer, make_stream)
+    def run(self, producer: Producer, make_stream: Source, surroundings: Surroundings) -> None:
+        work = partial(drain, self.setting.runtime, producer, make_stream, surroundings)
         try:
             self._sources.spawn("producer", work)
         except RuntimeError as error:  # out of threads
@@ -72,7 +74,7 @@ class Engine:
             producer = self.local_producer(keys.stream_id, forgotten=page.phase is not Phase.UNKNOWN)
             if not producer or page.life not in ("", producer.feed.life) or page.phase is Phase.DELETED:
                 return page
-        return Page(Phase.RUNNING, producer.feed.life, 0, producer.replaced, True, 0, [])
+        return Page(Phase.RUNNING, producer.feed.life, 0, producer.replaced, True, 0, 0, [])
 
     def join(self, keys: Keys, page: Page, bell: Bell) -> Feed:
         producer = self.local_producer(keys.stream_id)
@@ -103,14 +105,14 @@ class Engine:
         )
 
     def close(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
         try:
             self.outbox.progress.wait_for(lambda: not self.outbox.shipments, timeout)
         finally:  # also on a second Ctrl-C
             self.outbox.abandon()
             self.outbox.close()
             self.outbox.progress.wait_for(lambda: not self.outbox.shipments, self.setting.options.io_timeout)
-        self._sources.wait(min(deadline, self.outbox.settled_at + _LAST_WORDS) - time.monotonic())
+        cleanup = _LAST_WORDS if timeout or _shutdown.under_gunicorn() else _LAST_WORDS / 5
+        self._sources.wait(self.outbox.settled_at + cleanup - time.monotonic())
         for feed in self._feeds.prune():
             feed.finish(Phase.UNREACHABLE, cause=RuntimeError("its context was closed"))
         self._feeds.prune()

@@ -1,12 +1,15 @@
 """What an operator sees: counters, and the log."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
+from contextlib import suppress
 from dataclasses import dataclass
 
-from ._runtime import short_lock
+from ._runtime import Crew, short_lock
 
 logger = logging.getLogger("resumable_sync")
+
+_MOST_WAITING_RECORDS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,12 @@ class Stats:
 
 
 class Monitor:
-    def __init__(self) -> None:
+    """Counts and logs for one context in one process. Any thread may call it, and no call waits."""
+
+    def __init__(self, threads: Crew) -> None:
+        self._threads = threads
+        self._records: deque[logging.LogRecord] = deque(maxlen=_MOST_WAITING_RECORDS)
+        self._logging = False
         self.counters: Counter[str] = Counter()
         self._failing: set[object] = set()
         self._lock = short_lock()
@@ -46,22 +54,43 @@ class Monitor:
         with self._lock:
             self.counters[name] += 1
 
+    def log(self, level: int, message: str, *args: object, error: BaseException | None = None) -> None:
+        """Log from a thread of its own. A handler is users' code: it may block, or write to a stream."""
+        if not logger.isEnabledFor(level):
+            return
+        info = (type(error), error, error.__traceback__) if error else None
+        self._records.append(logger.makeRecord(logger.name, level, __file__, 0, message, args, info))
+        with self._lock:
+            start, self._logging = not self._logging, True
+        if start:
+            self._threads.spawn_soon(self._hand_to_handlers)
+
+    def _hand_to_handlers(self) -> None:
+        while True:
+            with self._lock:
+                if not self._records:
+                    self._logging = False
+                    return
+                record = self._records.popleft()
+            with suppress(Exception):  # a broken handler has nowhere to be reported
+                logger.handle(record)
+
     def failing(self, worker: object, reason: object) -> None:
-        """An outage lasts from the first background worker's failure to the last one's recovery."""
+        """An outage lasts from the first worker's failure to the last one's recovery."""
         with self._lock:
             first = not self._failing
             self._failing.add(worker)
         if first:
             self.count("outages")
-            logger.warning("Redis is unavailable; retrying: %s", reason)
+            self.log(logging.WARNING, "Redis is unavailable; retrying: %s", reason)
 
     def working(self, worker: object) -> None:
         if self._leave(worker):
-            logger.warning("Redis is available again")
+            self.log(logging.WARNING, "Redis is available again")
 
     def idle(self, worker: object) -> None:
         if self._leave(worker):
-            logger.warning("No stream is waiting for Redis any more")
+            self.log(logging.WARNING, "No stream is waiting for Redis any more")
 
     def _leave(self, worker: object) -> bool:
         if worker not in self._failing:

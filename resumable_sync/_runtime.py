@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
@@ -43,10 +44,14 @@ class Runtime:
     """This process, unpatched. A fork or `monkey.patch_all()` brings a new runtime."""
 
     def __init__(self) -> None:
-        # False in a forked child, where greenlets outlive the fork and must stop by themselves.
-        self.alive = True
+        self.pid = os.getpid()
         self.pace_at = math.inf
         self._allocate = threading.Lock
+
+    @property
+    def alive(self) -> bool:
+        """False in a forked child. A hook would not do: servers such as uWSGI fork in C, and run none."""
+        return os.getpid() == self.pid
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
         threading.Thread(target=work, name=f"resumable-sync-{name}", daemon=True).start()
@@ -219,6 +224,7 @@ class Crew:
         self._runtime = runtime
         self._jobs: set[object] = set()
         self._finished = Signal(runtime)
+        self._postponed: deque[Callable[[], object]] = deque()
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
         def job() -> None:
@@ -235,24 +241,26 @@ class Crew:
             self._jobs.discard(ticket)
             raise
 
+    def spawn_soon(self, work: Callable[[], object]) -> None:
+        """For users' callbacks. If no thread can be had, `retry_postponed` tries again."""
+        try:
+            self.spawn("callback", work)
+        except RuntimeError:
+            self._postponed.append(work)
+
+    def retry_postponed(self) -> None:
+        for _ in range(len(self._postponed)):
+            self.spawn_soon(self._postponed.popleft())
+
     def wait(self, timeout: float) -> None:
         self._finished.wait_for(lambda: not self._jobs, timeout)
 
 
-_runtimes: dict[bool, Runtime] = {}
+_runtimes: dict[tuple[int, bool], Runtime] = {}
 
 
 def current() -> Runtime:
     monkey = sys.modules.get("gevent.monkey")
     green = monkey is not None and monkey.is_module_patched("threading")
-    return _runtimes.get(green) or _runtimes.setdefault(green, _GeventRuntime() if green else Runtime())
-
-
-def _after_fork() -> None:
-    for runtime in _runtimes.values():
-        runtime.alive = False
-    _runtimes.clear()
-
-
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_after_fork)
+    key = os.getpid(), green
+    return _runtimes.get(key) or _runtimes.setdefault(key, _GeventRuntime() if green else Runtime())

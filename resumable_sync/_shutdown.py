@@ -1,18 +1,19 @@
 """Lets producers finish when the process exits, and tells readers of those that cannot."""
 
 import atexit
-import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours)
 import math
 import signal
 import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, Protocol
 
 from . import _runtime
 
-_MARGIN = 1.5  # before gunicorn kills the worker: enough to notice, and to store the endings
+_MARGIN = 1.5  # before gunicorn kills the worker: to store the endings, and for sources to clean up
 
 
 class Finishing(Protocol):
@@ -35,10 +36,29 @@ def watch(engine: Finishing) -> None:
     _gunicorn_worker()
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
-    if threading.main_thread().is_alive():
+    with suppress(RuntimeError):  # the interpreter is exiting already, and `atexit` is still to come
         # By the time atexit runs, thread pools refuse work, which breaks a source that uses one.
-        # This private hook runs before theirs, since it was registered later.
+        # This private hook runs before theirs, if it is registered later.
+        import_module("concurrent.futures.thread")
         threading._register_atexit(_before_pools_stop)  # type: ignore[attr-defined]
+    if uwsgi := sys.modules.get("uwsgi"):
+        _hook_uwsgi(uwsgi)
+
+
+def _hook_uwsgi(uwsgi: Any) -> None:
+    """With --gevent, uWSGI runs this hook and none of Python's."""
+    users_hook = getattr(uwsgi, "atexit", None)
+
+    def finish_first() -> None:
+        _at_exit()
+        if users_hook:
+            users_hook()
+
+    uwsgi.atexit = finish_first
+
+
+def under_gunicorn() -> bool:
+    return _worker is not None and not _impatient
 
 
 def be_impatient(*_: object) -> None:

@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from celery import Celery, current_task, shared_task, signals, uuid
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
 from celery.utils.time import maybe_make_aware
 
 from ._context import ResumableStreamContext
@@ -41,6 +41,7 @@ def streaming_task(
         "stream_context": staticmethod(context if callable(context) else lambda: context),
         "queue_timeout": seconds("queue_timeout", queue_timeout),
         "apply_async": _apply_async,
+        "retry": _retry,
         "on_replace": _on_replace,
         "__call__": _call,
     }
@@ -71,6 +72,7 @@ class _Attempt:
         self.task = task
         self.writer: StreamWriter | None = None
         self.released = False
+        self.eager_retry: Retry | None = None
 
     def drain(self, chunks: _Chunks) -> Any:
         try:
@@ -99,7 +101,7 @@ class _Attempt:
         task = self.task
         if isinstance(error, Retry):
             self.release(_reservation(task, error.when))
-        elif isinstance(error, Reject) and error.requeue and task.acks_late:  # type: ignore[attr-defined]
+        elif error and _comes_again(task, error):
             self.release(task.queue_timeout)
         if self.writer and not self.released:
             self.writer.__exit__(None, None if isinstance(error, Ignore) else error, None)
@@ -112,6 +114,20 @@ class _Attempt:
             task.backend.mark_as_revoked(
                 request.id, reason, request=request, store_result=not task.ignore_result
             )
+
+
+def _comes_again(task: Any, error: BaseException) -> bool:
+    """Whether Celery may deliver the task again after this. If it does not, it sends `task_failure`."""
+    if task.request.is_eager:
+        return False
+    if isinstance(error, Reject):
+        return bool(error.requeue and task.acks_late)  # type: ignore[attr-defined]
+    if isinstance(error, TimeLimitExceeded) or type(error).__module__.startswith("gevent.timeout"):
+        acks = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
+        return bool(task.acks_late and not acks)
+    if isinstance(error, WorkerLostError) or not isinstance(error, Exception):  # its worker is going down
+        return bool(task.acks_late or getattr(task, "retry_on_worker_lost", False))
+    return False
 
 
 def _attempt_of(task: Any) -> _Attempt | None:
@@ -133,8 +149,8 @@ def _call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
         attempt.finish(error)
         raise
     else:
-        attempt.finish(None)
-        return result
+        attempt.finish(attempt.eager_retry)
+        return attempt.eager_retry or result
     finally:
         request.stream_attempt = None
 
@@ -162,6 +178,14 @@ def _apply_async(
         raise
 
 
+def _retry(task: Any, *args: Any, **options: Any) -> Any:
+    """In eager mode, Celery acts on `retry(throw=False)` only if the task returns what it gave."""
+    retry = _inherited(task).retry(*args, **options)
+    if task.request.is_eager and (attempt := _attempt_of(task)):
+        attempt.eager_retry = retry
+    return retry
+
+
 def _on_replace(task: Any, sig: Any) -> Any:
     """The replacement takes the task's id. Unless it is known not to stream, it takes the stream too."""
     successor = task.app.tasks.get(sig.task)
@@ -186,12 +210,10 @@ def _reservation(task: Any, when: Any) -> float:
 @signals.task_failure.connect
 def _fail_if_pending(sender: Any, task_id: str, exception: BaseException, **_: object) -> None:
     """A task can fail before it claims its stream, or after it has let go; readers would wait for it."""
-    with suppress(BackendUnavailable, StreamExists, StreamCancelled):
-        if (
-            _streams(sender)
-            and (context := sender.stream_context()).has_existing_stream(task_id) == "pending"
-        ):
-            context.writer(task_id, restart=True).__exit__(None, exception, None)
+    timed_out = isinstance(exception, TimeLimitExceeded)  # which is told before the task is killed
+    if _streams(sender) and not (timed_out and _comes_again(sender, exception)):
+        with suppress(BackendUnavailable):
+            sender.stream_context()._fail_reservation(task_id, timed_out)
 
 
 @signals.task_revoked.connect

@@ -1,14 +1,12 @@
 """Resumable streams as Django responses."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.core.exceptions import RequestDataTooBig
 from django.core.signals import setting_changed
 from django.db import connections
 from django.dispatch import receiver
@@ -16,18 +14,14 @@ from django.http import (
     HttpRequest,
     HttpResponse,
     HttpResponseBase,
-    RawPostDataException,
     StreamingHttpResponse,
 )
-from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
-from django.utils import timezone, translation
 
 from ._context import ResumableStreamContext
 from ._options import Seconds, StreamId, settings_to_arguments
 from ._producing.source import Source
 from .http import Format, respond
 from .http._body import Body
-from .http._hosted import KEPT_BODY_BYTES, HostedSource
 
 __all__ = ["get_context", "stream_response"]
 
@@ -63,49 +57,22 @@ def stream_response(
     headers: Mapping[str, str] | None = None,
 ) -> HttpResponseBase:
     """Start or resume the stream for this request. Without `make_stream`, only resume."""
-    source = None if make_stream is None else HostedSource(make_stream, _like_this_request())
-    if source:
-        _keep_body(request)
     answer = respond(
-        get_context(), request.META, stream_id, source, format=format, heartbeat=heartbeat, headers=headers
+        get_context(),
+        request.META,
+        stream_id,
+        make_stream,
+        format=format,
+        heartbeat=heartbeat,
+        headers=headers,
     )
     body = answer.body
     if not isinstance(body, Body):
         return HttpResponse(body, status=answer.status, headers=answer.headers)
 
     body.on_handover.append(_release_connections)
-    if source:
-        # The source has its own connection, and sees only what is committed.
-        if any(connection.in_atomic_block for connection in connections.all(initialized_only=True)):
-            source.release_with(answer)
-        else:
-            source.release()
     content = _AsyncBody(body) if hasattr(request, "scope") else body
     return StreamingHttpResponse(content, status=answer.status, headers=answer.headers)
-
-
-def _keep_body(request: HttpRequest) -> None:
-    with suppress(RawPostDataException, RequestDataTooBig, ValueError):  # read already, or not to be read
-        if 0 < int(request.META.get("CONTENT_LENGTH") or 0) <= KEPT_BODY_BYTES:
-            request.body  # noqa: B018 (it is cached)
-
-
-def _like_this_request() -> Callable[[], AbstractContextManager[None]]:
-    """Django keeps these for each thread, so a copy of the context variables does not carry them."""
-    language, zone = translation.get_language(), timezone.get_current_timezone()
-    urlconf, prefix = get_urlconf(), get_script_prefix()
-
-    @contextmanager
-    def surroundings() -> Iterator[None]:
-        set_urlconf(urlconf)
-        set_script_prefix(prefix)
-        try:
-            with translation.override(language), timezone.override(zone):
-                yield
-        finally:
-            connections.close_all()
-
-    return surroundings
 
 
 def _release_connections() -> None:

@@ -1,17 +1,13 @@
 """Resumable streams as Flask responses."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
 
-from flask import Flask, Response, current_app, g, has_app_context, request
+from flask import Flask, Response, current_app, has_app_context, request
 
 from ._context import ResumableStreamContext
-from ._monitor import logger
 from ._options import Seconds, StreamId, settings_to_arguments
 from ._producing.source import Source
 from .http import Format, respond
-from .http._hosted import KEPT_BODY_BYTES, HostedSource
 
 __all__ = ["ResumableStreams"]
 
@@ -51,43 +47,13 @@ class ResumableStreams:
         headers: Mapping[str, str] | None = None,
     ) -> Response:
         """Start or resume the stream for this request. Without `make_stream`, only resume."""
-        source = None if make_stream is None else HostedSource(make_stream, _own_app_context)
-        if source and 0 < (request.content_length or 0) <= KEPT_BODY_BYTES:
-            request.get_data()  # the source may ask for it after the connection has gone
         answer = respond(
             self.context,
             request.environ,
             stream_id,
-            source,
+            make_stream,
             format=format,
             heartbeat=heartbeat,
             headers=headers,
         )
-        if source:
-            # Not before: stream_with_context pushes the request's contexts again, which would race their pop.
-            source.release_with(answer)
         return current_app.response_class(answer.body, answer.status, answer.headers)
-
-
-@contextmanager
-def _own_app_context() -> Iterator[None]:
-    """The request is torn down by now. What the source opens needs a teardown of its own."""
-    inherited: dict[str, Any] = dict(vars(g))
-    app_context = current_app.app_context()
-    values = vars(app_context.g)
-    values.update(inherited)
-    app_context.push()
-    error = None
-    try:
-        yield
-    except Exception as failure:
-        error = failure
-        raise
-    finally:
-        for name, value in inherited.items():
-            if values.get(name) is value:
-                values.pop(name, None)  # the request's teardown has dealt with it
-        try:
-            app_context.pop(error)
-        except Exception:
-            logger.exception("A teardown function failed after a stream's source")

@@ -2,7 +2,7 @@ import contextlib
 import uuid
 
 import pytest
-from support import backends
+from support import backends, sources
 from support.backends import cluster, guarded, sentinel, upstash  # noqa: F401 (fixtures)
 from support.processes import MODES, Child
 from support.proxy import Proxy
@@ -15,6 +15,13 @@ from resumable_sync import ResumableStreamContext
 def server():
     with Server() as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def no_forbidden_source_ran():
+    sources.forbidden_runs.clear()
+    yield
+    assert not sources.forbidden_runs, "a source ran that must not"
 
 
 @pytest.fixture
@@ -84,7 +91,7 @@ def mode(request):
 
 @pytest.fixture
 def child(stack, server, prefix):
-    def child(code, mode="threads", url=None):
-        return Child(stack, code, mode, {"REDIS_URL": url or server.url, "PREFIX": prefix})
+    def child(code, mode="threads", url=None, **options):
+        return Child(stack, code, mode, {"REDIS_URL": url or server.url, "PREFIX": prefix}, **options)
 
     return child

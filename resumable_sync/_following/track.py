@@ -1,7 +1,8 @@
 """One reader's way through a stream: from the shared feed where it can, from the log where it must."""
 
+import threading
 import time
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._errors import (
     BackendUnavailable,
@@ -21,6 +22,7 @@ from .._storage import batches
 from .._storage.keys import Keys
 from .._storage.store import Page, Store
 from .._storage.transport import RETRY_DELAY, Setting
+from .._surroundings.gate import Gate
 from .positions import Position, drop_units
 
 _ERRORS: dict[Phase, tuple[type[StreamInterrupted], str]] = {
@@ -39,6 +41,8 @@ class Origin(Protocol):
     store: Store
     readers: set[Bell]
 
+    def local_producer(self, stream_id: str) -> Any: ...
+
     def look_up(self, keys: Keys, position: Position) -> Page: ...
 
     def join(self, keys: Keys, page: Page, bell: Bell) -> Feed: ...
@@ -50,6 +54,8 @@ class Track:
         self._origin = origin
         self._runtime = origin.setting.runtime
         self._bell = self._runtime.bell()
+        self.gate: Gate | None = None
+        self.page: Page | None = None  # what Redis said when this reader attached
         self.keys = keys
         self.life = ""
         self.start = position
@@ -58,6 +64,7 @@ class Track:
         self._units = position.units  # still to skip
         self._ready: list[str] = []
         self._parts: list[str] = []  # of a long chunk
+        self._unread: list[bytes] = []  # batches of a page, last first; as chunks they take far more room
         self._stalled_since = 0.0
         self._ending: Phase | None = None
         self._cause: BaseException | None = None
@@ -67,6 +74,12 @@ class Track:
         else:
             self._attach(position)
         origin.readers.add(self._bell)
+        if (
+            (producer := origin.local_producer(keys.stream_id))
+            and producer.gate
+            and producer.gate.thread == threading.get_ident()
+        ):
+            self.gate = producer.gate
 
     def pull(self, timeout: float | None = None) -> list[str] | None:
         """The next chunks: an empty list if `timeout` passes first, None after a clean end or `close`."""
@@ -80,6 +93,9 @@ class Track:
                 self._ready, self.begun = [], True
                 self.offset += len("".join(chunks))
                 return chunks
+            elif self._unread:
+                self._take_batch()
+                continue
             elif chunks := self._tap.take(self._fetched):
                 if self._parts or self._units:
                     self._take_in(chunks)
@@ -97,6 +113,9 @@ class Track:
                 pause = None
             if pause == 0:
                 continue
+            if gate := self.gate:
+                self.gate = None
+                gate.open()
             if timeout is not None:
                 now = time.monotonic()
                 if deadline is None:
@@ -114,7 +133,7 @@ class Track:
         if feed:
             feed.bells.discard(self._bell)
             self._origin.readers.discard(self._bell)
-            self._ready, self._parts, self._tap = [], [], _NOWHERE
+            self._ready, self._parts, self._unread, self._tap = [], [], [], _NOWHERE
             self._bell.close()
             self._bell.ring()
 
@@ -138,7 +157,7 @@ class Track:
         self.start = position if not page.length and not position.life else position._replace(life=page.life)
         self.offset = self._fetched = position.offset
         self._units, self._ready, self._parts = position.units, [], []
-        self._take_page(page)
+        self._unread, self.page = page.batches[::-1], page._replace(batches=[])
         self._use(self._origin.join(self.keys, page, self._bell))
 
     def _use(self, feed: Feed) -> None:
@@ -147,13 +166,13 @@ class Track:
         self._tap = Tap(feed)
         self._feed, self.life = feed, feed.life
 
-    def _take_page(self, page: Page) -> None:
-        for batch in page.batches:
-            _, start, end, kind, body = batches.parse(batch)
-            if not start <= self._fetched < end:
-                return
+    def _take_batch(self) -> None:
+        _, start, end, kind, body = batches.parse(self._unread.pop())
+        if start <= self._fetched < end:
             chunks, _ = drop(batches.chunks_of(kind, body), self._fetched - start)
             self._take_in(chunks, end, continued=kind not in batches.WHOLE)
+        else:
+            self._unread = []
 
     def _take_in(self, chunks: list[str], end: int = 0, *, continued: bool = False) -> None:
         self._fetched = end or self._fetched + sum(map(len, chunks))
@@ -175,13 +194,15 @@ class Track:
             page = self._origin.store.read(self.keys, fetched)
         except BackendUnavailable as error:
             return self._stall(error)
-        if page.phase is Phase.UNKNOWN and feed.ending is None:  # word of a delete may be on its way
-            return self._stall(self._error(Phase.UNKNOWN))
-        if page.phase is Phase.UNKNOWN and feed.ending is Phase.UNKNOWN:
+        if page.phase is Phase.UNKNOWN:
+            if feed.ending not in (None, Phase.UNKNOWN):
+                raise StreamExpired(self.keys.stream_id, "Redis no longer knows it")
             return self._end(Phase.UNKNOWN)
         if page.life != feed.life:
             return self._end(Phase.REPLACED if page.phase.state else Phase.DELETED)
-        self._take_page(page)
+        if page.batches:
+            self._unread = page.batches[::-1]
+            self._take_batch()
         if self._fetched > fetched:
             self._tap, self._stalled_since = Tap(feed), 0.0
             return 0

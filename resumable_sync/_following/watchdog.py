@@ -50,7 +50,7 @@ class Watchdog:
         fires_at = time.monotonic() + delay
         if self._timer and self._fires_at <= fires_at:
             return
-        timer: threading.Timer = threading.Timer(delay, lambda: self._fire(timer))
+        timer = threading.Timer(delay, self._fire)  # in a cycle, it would keep its stack on Python 3.13
         timer.name, timer.daemon = "resumable-sync-watchdog", True
         with self._lock:
             if self._busy or (self._timer and self._fires_at <= fires_at):
@@ -64,9 +64,9 @@ class Watchdog:
         if old:
             old.cancel()
 
-    def _fire(self, timer: threading.Timer) -> None:
+    def _fire(self) -> None:
         with self._lock:
-            if timer is not self._timer:
+            if threading.current_thread() is not self._timer:
                 return
             self._timer, self._busy = None, True
         while self._setting.runtime.alive:
@@ -115,9 +115,6 @@ class Watchdog:
 
     def _apply(self, feed: Feed, status: Status, *, counts: bool) -> None:
         phase = status.phase
-        if phase is Phase.UNKNOWN and feed.heard == feed.joined and feed not in self._failing_since:
-            # Gone between a read and the subscription, from a Redis that never faltered.
-            phase = Phase.DELETED
         if status.life != feed.life:
             feed.finish(phase if phase.state is None else Phase.REPLACED)
             return

@@ -1,12 +1,12 @@
 """One thread that sends every producer's text, renewals and endings, many streams to a round trip."""
 
+import logging
 import time
 from collections import deque
 from contextlib import suppress
 
 from .. import _shutdown
 from .._errors import LimitExceeded
-from .._monitor import logger
 from .._runtime import Signal, short_lock
 from .._states import Phase
 from .._storage.keys import Keys, inbox_channel
@@ -22,7 +22,12 @@ _LONE_GAP = 0.001
 _ROUND_BYTES = 2**20
 _LINGER = 5  # how long the thread and the inbox outlast the last producer
 
-_COUNTERS = {Phase.REPLACED: "superseded", Phase.PENDING: "released", Phase.DELETED: "cancelled"}
+_COUNTERS = {
+    Phase.REPLACED: "superseded",
+    Phase.PENDING: "released",
+    Phase.DELETED: "cancelled",
+    Phase.UNREACHABLE: "released",
+}
 
 
 class Outbox:
@@ -98,7 +103,9 @@ class Outbox:
 
     def abandon(self) -> None:
         for shipment in list(self.shipments.values()):
-            shipment.producer.stop(Phase.LOST)
+            if shipment.producer.stop(Phase.LOST):
+                message = "Stream %r was given up: its source had not finished at shutdown"
+                self._setting.monitor.log(logging.WARNING, message, shipment.producer.feed.keys.stream_id)
 
     def close(self) -> None:
         self._leave = True
@@ -160,6 +167,7 @@ class Outbox:
                 later_at = now + self._later_gap
                 self._due.extend(self._later.popleft() for _ in range(len(self._later)))
                 self.withdrawals.send_all()
+                self._setting.callbacks.retry_postponed()
                 if _shutdown.out_of_time():
                     self.abandon()
             if self._due and (self._hurry or now >= send_at):
@@ -190,8 +198,8 @@ class Outbox:
             try:
                 if shipment.collect(changes, always_publish=always_publish):
                     unfinished.append(shipment)
-            except Exception:
-                logger.exception("A stream could not be sent")
+            except Exception as error:
+                self._setting.monitor.log(logging.ERROR, "A stream could not be sent", error=error)
                 self._retry(shipment)
             while len(senders) < len(changes):
                 size += len(changes[len(senders)][-1])
@@ -224,7 +232,8 @@ class Outbox:
                 producer.active, shipment.silent_since = False, now
             elif now - shipment.silent_since >= idle_timeout:
                 detail = f"its source was silent for idle_timeout, {idle_timeout:g} seconds"
-                producer.fail(LimitExceeded(producer.feed.keys.stream_id, detail))
+                if producer.stop(Phase.FAILED, error := LimitExceeded(producer.feed.keys.stream_id, detail)):
+                    self._setting.monitor.log(logging.ERROR, "Stream %r failed", error.stream_id, error=error)
         shipments = [shipment for shipment in shipments if not shipment.forgotten]
         self._send(shipments, [shipment.renewal() for shipment in shipments])
 
@@ -260,7 +269,10 @@ class Outbox:
             # Readers here have all the text, and need not wait for a Redis that is down.
             producer.feed.finish(ending, cause=producer.cause)
             if self._leave or now - shipment.failing_since > options.lease + options.retention:
-                logger.error("The end of stream %r could not be stored", producer.feed.keys.stream_id)
+                stream_id = producer.feed.keys.stream_id
+                self._setting.monitor.log(
+                    logging.ERROR, "The end of stream %r could not be stored", stream_id
+                )
                 self._settle(shipment, Phase.LOST)
 
     def _settle(self, shipment: Shipment, outcome: Phase) -> None:

@@ -12,9 +12,14 @@ from .._states import Phase, StreamState
 from .._storage.batches import BATCH_CHARACTERS
 from .._storage.keys import Keys
 from .._storage.transport import Setting
+from .._surroundings.gate import Gate
 
 _BACKLOG_SEGMENTS = 2 * WINDOW_SEGMENTS
-_VOID_STATES = {Phase.DELETED: StreamState.CANCELLED, Phase.REPLACED: StreamState.LOST}
+_VOID_STATES = {
+    Phase.DELETED: StreamState.CANCELLED,
+    Phase.REPLACED: StreamState.LOST,
+    Phase.UNREACHABLE: StreamState.CANCELLED,
+}
 
 
 class Producer:
@@ -32,6 +37,8 @@ class Producer:
         self._outcome: StreamState | None = None
         self._future: Future[StreamState] | None = None
         self.post = post
+        self.gate: Gate | None = None
+        self._callbacks = setting.callbacks
         self._runtime = setting.runtime
         self._max_size = setting.options.max_stream_size
         self._room_until = min(self.feed.full_at, self._max_size)
@@ -94,7 +101,7 @@ class Producer:
         self.post = lambda now: None  # ends a cycle, which would keep the text until a full collection
         self.feed.finish(outcome, cause=self.cause if outcome is Phase.FAILED else None)
         if future:
-            future.set_result(state)
+            self._callbacks.spawn_soon(lambda: future.set_result(state))
 
     @property
     def settled(self) -> bool:

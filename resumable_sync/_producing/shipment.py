@@ -4,11 +4,11 @@ Text is sent once, in the hope that it arrives. After any doubt, a renewal asks 
 sending resumes from there. That one path covers a lost reply, an outage and a failover that lost the tail.
 """
 
+import logging
 import time
 from collections.abc import Callable
 
 from .._feed import Tap
-from .._monitor import logger
 from .._runtime import Signal
 from .._states import Phase
 from .._storage import batches
@@ -149,8 +149,6 @@ class Shipment:
                 self._resume_from(self._head)
         elif phase is Phase.UNKNOWN or (phase is Phase.LOST and self._farewell is Phase.LOST):
             self._forget()
-        elif phase is Phase.DELETED and action != b"cancelled":
-            self.notice(phase)  # the farewell takes the marker away
         else:
             producer.stop(phase)
             self.outcome = phase
@@ -172,7 +170,8 @@ class Shipment:
     def _forget(self) -> None:
         producer = self.producer
         if not self.forgotten and not producer.feed.ending:
-            logger.error(
+            self._monitor.log(
+                logging.ERROR,
                 "Redis has lost or refused stream %r; only this process can still read it",
                 self._keys.stream_id,
             )

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from .._monitor import logger
 from .._runtime import Runtime
 from .._states import Phase
+from .._surroundings import Surroundings
 from .producer import Producer
 
 Source = Callable[[], Iterable[str]] | Iterable[str]
@@ -50,16 +51,26 @@ def opened(make_stream: Source) -> Iterator[Iterator[str]]:
             discard(source)
 
 
-def drain(runtime: Runtime, producer: Producer, make_stream: Source) -> None:
-    try:
+def drain(runtime: Runtime, producer: Producer, make_stream: Source, surroundings: Surroundings) -> None:
+    def work() -> None:
         if producer.stopping:
             return discard(make_stream)
-        with opened(make_stream) as chunks:
-            producer.pour(chunks)
-            if not runtime.alive:
-                runtime.park()
-    except BaseException as error:
-        producer.fail(error)
-        runtime.pass_on_exit(error)
-    else:
-        producer.stop(Phase.DONE)
+        try:
+            with surroundings.entered():
+                try:
+                    with opened(make_stream) as chunks:
+                        producer.pour(chunks)
+                        if not runtime.alive:
+                            runtime.park()
+                except BaseException as error:
+                    if not producer.stopping:
+                        surroundings.report(error)
+                    raise
+        except BaseException as error:
+            producer.fail(error)
+            runtime.pass_on_exit(error)
+        else:
+            producer.stop(Phase.DONE)
+
+    if not surroundings.run(work):
+        discard(make_stream)

@@ -17,7 +17,7 @@ class Withdrawals:
 
     def add(self, keys: Keys, owner: str, mode: ClaimMode) -> None:
         # Other modes may have taken a reservation, or readers: those wait for the caller's next try.
-        action = b"withdraw" if mode == "new" else b"pending"
+        action = b"unreachable" if mode == "new" else b"pending"
         change = keys, owner.encode(), b"0-0", action, milliseconds(self._options.lease), b""
         if len(self.waiting) < self._options.max_producers:  # only the first few had a connection anyway
             self.waiting.setdefault(keys.stream_id, (time.monotonic() + self._options.retention, change))

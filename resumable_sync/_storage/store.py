@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .._errors import BackendUnavailable
-from .._options import Options
 from .._states import Phase
 from .keys import Keys
-from .transport import Call, Commands, Reply, Script, Trouble
+from .transport import Call, Commands, Reply, Script, Setting, Trouble
 
-ClaimMode = Literal["reserve", "new", "create", "write", "takeover", "deliver"]
+ClaimMode = Literal["reserve", "new", "create", "write", "takeover", "deliver", "fail", "time out"]
 # Keys, owner, the expected head, an action, its value and a batch: see append.lua.
 Change = tuple[Keys, bytes, bytes, bytes, bytes, bytes]
 
@@ -42,6 +41,7 @@ class Page(NamedTuple):
     length: int
     replaced: bool
     has_text: bool
+    units: int  # the length in UTF-16 units
     first_end_units: int  # where the first batch ends, in UTF-16 units
     batches: list[bytes]
 
@@ -61,9 +61,10 @@ def offsets(head: bytes) -> tuple[int, int]:
 
 
 class Store:
-    def __init__(self, commands: Commands, options: Options, hear: Callable[[list[bytes]], None]) -> None:
+    def __init__(self, commands: Commands, setting: Setting, hear: Callable[[list[bytes]], None]) -> None:
         self._commands = commands
         self._hear = hear
+        self._monitor, options = setting.monitor, setting.options
         self.tracks_followers = commands.tracks_followers
         times = (options.lease, options.retention, options.sentinel_ttl)
         self._common = [b"SPUBLISH" if commands.sharded else b"PUBLISH", *map(milliseconds, times)]
@@ -82,7 +83,14 @@ class Store:
         phase, life, replaced, head, has_text, first, *batches = self._run(
             _READ, keys, b"%d" % offset, b"utf16" if utf16 else b"characters"
         )
-        return Page(*_status(phase, life, head), replaced == b"1", bool(has_text), offsets(first)[1], batches)
+        return Page(
+            *_status(phase, life, head),
+            replaced == b"1",
+            bool(has_text),
+            offsets(head)[1],
+            offsets(first)[1],
+            batches,
+        )
 
     def status(self, keys: Keys) -> Status:
         [answer] = self._run(_STATUS, keys, b"look")
@@ -109,7 +117,9 @@ class Store:
         call = Call(script, keys.slot, [keys.sentinel, keys.log], [*self._common, *args])
         [reply] = self._commands.run([call])
         if isinstance(reply, Trouble):
+            self._monitor.failing(self, reply)
             raise BackendUnavailable(keys.stream_id, str(reply))
+        self._monitor.working(self)
         return reply
 
     def _run_many(
@@ -126,6 +136,8 @@ class Store:
         calls = _pack(script, items, self._common + first_args, by_slot=order is not None)
         answers: list[Any] = []
         for call, reply in zip(calls, self._commands.run(calls, reserved=reserved), strict=True):
+            if not isinstance(reply, Trouble):
+                self._monitor.working(self)
             answers += [reply] * (len(call.keys) // 2) if isinstance(reply, Trouble) else reply
         return (
             answers if order is None else [answer for _, answer in sorted(zip(order, answers, strict=True))]

@@ -1,12 +1,13 @@
 """What the store needs from a back end: to run scripts, and to hear channels."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, NamedTuple, Protocol
 
-from .._monitor import Monitor, logger
+from .._monitor import Monitor
 from .._options import Options
 from .._runtime import Crew, Runtime
 
@@ -49,9 +50,10 @@ class Setting:
     crew: Crew
     options: Options
     monitor: Monitor
+    callbacks: Crew  # the threads that run users' code
 
     def survive(self, part: str, error: BaseException) -> None:
-        logger.error("The %s failed, and starts again", part, exc_info=error)
+        self.monitor.log(logging.ERROR, "The %s failed, and starts again", part, error=error)
         self.runtime.pass_on_exit(error)
 
 

@@ -15,28 +15,33 @@ _EVENT_END = re.compile(r"(?:\r\n|\r(?!\n)|\n)(\r\n?|\n)")  # the group is the b
 
 
 class Encoder:
-    """`life` and an offset make a cursor. Methods that return None ask for the response to be aborted."""
+    """`life` and an offset make a cursor. Methods that return None ask for the response to be aborted.
+
+    An event's id comes last. Some parsers resume from an id as soon as they have read it, and would skip
+    data that a cut connection had not delivered.
+    """
 
     headers: ClassVar = {"Content-Type": "text/event-stream; charset=utf-8"}
-    heartbeat = ": keep-alive\n\n"
+    heartbeat = ": keep-alive\n"  # with a blank line after it, some parsers would report an empty event
     event_source = True  # the client reconnects by itself, and understands `reset`
     countable = False  # the client can count the stream's text, for ?resumeAt=
+    names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         """`end` is the offset after the last chunk."""
         if len(chunks) == 1:
-            return f"id: {life}.{end}\ndata: {self._data(chunks[0])}\n\n"
+            return f"data: {self._data(chunks[0])}\nid: {life}.{end}\n\n"
         offset = end - sum(map(len, chunks))
         return "".join(
-            [f"id: {life}.{(offset := offset + len(c))}\ndata: {self._data(c)}\n\n" for c in chunks]
+            [f"data: {self._data(c)}\nid: {life}.{(offset := offset + len(c))}\n\n" for c in chunks]
         )
 
     def end(self, state: StreamState, life: str, offset: int) -> str | None:
-        return f'id: {life}.{offset}{END_MARK}\nevent: end\ndata: {{"state": "{state}"}}\n\n'
+        return f'event: end\ndata: {{"state": "{state}"}}\nid: {life}.{offset}{END_MARK}\n\n'
 
     def reset(self, life: str) -> str:
-        return f"id: {life}.0\nevent: reset\ndata: {{}}\n\n"
+        return f"event: reset\ndata: {{}}\nid: {life}.0\n\n"
 
     def broken(self, reason: str) -> str | None:
         """The response cannot go on, though the stream has not ended."""
@@ -61,18 +66,23 @@ class _Framed(Encoder):
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         new = "".join(chunks)
-        if not self._edge and 0 <= new.find("\n\n") == len(new) - 2 and "\r" not in new and end != len(new):
-            return f"{new[:-1]}{self._mark(life, end)}\n"  # one whole event, as most sources yield
+        if (
+            not self._edge
+            and new.startswith("data")
+            and new.find("\n") == len(new) - 2
+            and new[-1] == "\n"
+            and "\r" not in new
+        ):
+            return f"{new[:-1]}{self._id_line(life, end)}\n"  # one whole event, as most sources yield
         if end == len(new):
             new = new.removeprefix("\ufeff")  # allowed only at the very start, where our comment now stands
         text = self._edge + new
         base, at, out = end - len(text), 0, list[str]()
         for match in _EVENT_END.finditer(text):
-            blank, after = match.span(1)
-            out += text[at:blank], self._mark(life, base + after), match[1]
-            at = after
-        if out and self._held:
-            out[:0], self._held = self._held, []
+            out.append(
+                self._event("".join([*self._held, text[at : match.start()]]), life, base + match.end())
+            )
+            at, self._held = match.end(), []
         if at < len(text) - 2:
             self._held.append(text[at:-2])
         self._edge = text[max(at, len(text) - 2) :]
@@ -81,13 +91,23 @@ class _Framed(Encoder):
     def end(self, state: StreamState, life: str, offset: int) -> str | None:
         return f"{self._last_event(state, life, offset)}{super().end(state, life, offset)}"
 
-    def _mark(self, life: str, offset: int) -> str:
-        return f"id: {life}.{offset}\n"  # last in its event, so it wins over an id of the source's
+    def _event(self, text: str, life: str, offset: int) -> str:
+        if text.startswith("data") and "\n" not in text and "\r" not in text:
+            return f"{text}\n{self._id_line(life, offset)}\n"
+        # A client that was cut off after an id of the source's would send that one back.
+        lines = [line for line in _LINE_END.split(text) if line and line.partition(":")[0] != "id"]
+        kept = "".join(f"{line}\n" for line in lines)
+        if any(line.partition(":")[0] in ("data", "event") for line in lines):
+            return f"{kept}{self._id_line(life, offset)}\n"
+        return kept  # such as a comment, which like our heartbeat goes without its blank line
+
+    def _id_line(self, life: str, offset: int) -> str:
+        return f"id: {life}.{offset}\n"
 
     def _last_event(self, state: StreamState, life: str, offset: int) -> str:
         """A finished source may leave out its last blank line. Half an event of any other is dropped."""
-        rest = "".join([*self._held, self._edge]).rstrip("\r\n")
-        return f"{rest}\n{self._mark(life, offset)}\n" if rest and state is StreamState.DONE else ""
+        rest = "".join([*self._held, self._edge])
+        return self._event(rest, life, offset) if state is StreamState.DONE else ""
 
 
 class _AiSdk(_Framed):
@@ -99,7 +119,9 @@ class _AiSdk(_Framed):
         if state is StreamState.DONE:
             return self._last_event(state, life, offset)
         if state is StreamState.CANCELLED:
-            return 'data: {"type":"abort"}\n\ndata: [DONE]\n\n'
+            # The client ignores `abort`, and versions 6 and 7 share no other word for a stop. A data part
+            # stays in the message, where the app's `sendAutomaticallyWhen` can look for it.
+            return 'data: {"type":"data-stopped","data":{}}\n\ndata: {"type":"abort"}\n\ndata: [DONE]\n\n'
         return self.broken(state)
 
     def broken(self, reason: str) -> str:
@@ -107,7 +129,7 @@ class _AiSdk(_Framed):
         part = f'{{"type":"error","errorText":"The stream was interrupted: {reason}."}}'
         return f"data: {part}\n\ndata: [DONE]\n\n"
 
-    def _mark(self, life: str, offset: int) -> str:
+    def _id_line(self, life: str, offset: int) -> str:
         return ""
 
 
@@ -115,7 +137,7 @@ class _Raw(Encoder):
     headers: ClassVar = {"Content-Type": "text/plain; charset=utf-8"}
     heartbeat = ""
     event_source = False
-    countable = True
+    countable = names_its_text = True
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         return "".join(chunks)

@@ -7,6 +7,8 @@ from urllib.parse import parse_qs
 from .._following.positions import Utf16Offset, position_of
 from ._formats import END_MARK
 
+_PARAMETERS = ("lastEventId", "resumeAt", "textId")
+
 
 class Start(NamedTuple):
     cursor: str | None = None
@@ -21,8 +23,8 @@ class Start(NamedTuple):
 def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
     """Raises a ValueError that is fit to show to the client: it repeats nothing of the request."""
     query = environ.get("QUERY_STRING", "")
-    parameters = parse_qs(query) if "lastEventId" in query or "resumeAt" in query else {}
-    from_query, resume_at = (parameters.get(name, [""])[-1].strip() for name in ("lastEventId", "resumeAt"))
+    parameters = parse_qs(query) if any(name in query for name in _PARAMETERS) else {}
+    from_query, resume_at, text_id = (parameters.get(name, [""])[-1].strip() for name in _PARAMETERS)
 
     if event_id := environ.get("HTTP_LAST_EVENT_ID", "").strip() or from_query:
         cursor = event_id.lower().removesuffix(END_MARK)
@@ -38,4 +40,9 @@ def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
         raise ValueError("resumeAt must be a whole number, 0 or more.") from None
     if offset.units and not countable:
         raise ValueError("resumeAt is for the raw and json formats; send Last-Event-ID instead.")
+    if text_id and countable:
+        try:
+            return Start(position_of(0, f"{text_id}.0.{offset.units}").cursor)
+        except ValueError:
+            raise ValueError("textId is not one that this server sent.") from None
     return Start(skip=offset if offset.units else 0)

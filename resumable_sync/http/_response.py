@@ -1,5 +1,6 @@
 """From a request and a stream to a status, headers and a body."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -119,7 +120,11 @@ class _Exchange:
         except StreamRestarted:
             return _plain(409, "The stream's text was replaced; start again from the beginning.")
         except (BackendUnavailable, LimitExceeded) as error:
-            logger.info("Refused a request: %s", error)
+            logger.log(
+                logging.WARNING if isinstance(error, LimitExceeded) else logging.INFO,
+                "Refused a request: %s",
+                error,
+            )
             return self._unavailable()
 
     def _stream(self, stream_id: str, start: Start) -> StreamResponse:
@@ -130,7 +135,10 @@ class _Exchange:
             if not (start.cursor and self._encoder.event_source):
                 raise
             reader, reset = reopen(), True
-        return self._streaming(Body(reader, reopen, self._encoder, self._heartbeat, reset=reset))
+        response = self._streaming(Body(reader, reopen, self._encoder, self._heartbeat, reset=reset))
+        if self._encoder.names_its_text:
+            response.headers |= _text_headers(reader)
+        return response
 
     def _open(self, stream_id: str, start: Start) -> StreamReader:
         source = self.unused_source
@@ -138,7 +146,7 @@ class _Exchange:
             return self._context.resume_existing_stream(stream_id, start.skip, after=start.cursor)
         try:
             self.unused_source = None
-            return self._context.resumable_stream(stream_id, source)
+            return self._context._start_or_follow(stream_id, source, after_view=True)
         except (BackendUnavailable, LimitExceeded):
             self.unused_source = source
             raise
@@ -156,6 +164,17 @@ class _Exchange:
         response = _plain(503, "Streams are unavailable for now.")
         response.headers["Retry-After"] = "1"
         return response
+
+
+def _text_headers(reader: StreamReader) -> dict[str, str]:
+    page = reader._track.page
+    headers = {
+        "Stream-Text-Id": reader._track.life,
+        "Stream-State": str(page.phase.state if page else "running"),
+    }
+    if page and not page.phase.live:
+        headers["Stream-Length"] = str(page.units)
+    return headers | {"Access-Control-Expose-Headers": ", ".join(headers)}
 
 
 def _plain(status: int, text: str = "") -> StreamResponse:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import redis
@@ -26,6 +27,9 @@ def source(stream_id, **probes):
                 if popped := control.blpop([f"orders:{stream_id}"], 0.2):
                     if (order := json.loads(popped[1])) is None:
                         return
+                    while order == {"do": "tick"}:  # for ever
+                        time.sleep(0.05)
+                        yield "."
                     yield order if isinstance(order, str) else probes[order["do"]]()
     finally:
         note(stream_id, "closed")

@@ -7,14 +7,17 @@ import django
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.core.management import execute_from_command_line
+from django.core.signals import got_request_exception
 from django.core.wsgi import get_wsgi_application
-from django.db import connection
-from django.http import HttpResponse
+from django.db import connection, transaction
+from django.dispatch import receiver
+from django.http import Http404, HttpResponse
 from django.urls import path
 from django.utils import timezone, translation
 from support.docs import snippet
 
 from apps import steered
+from resumable_sync import ResumableStreamContext
 from resumable_sync.django import get_context, stream_response
 
 settings.configure(
@@ -34,6 +37,7 @@ settings.configure(
     RESUMABLE_SYNC={"URL": os.environ["REDIS_URL"], "WATCHDOG_INTERVAL": 0.2, "LEASE": 2},
 )
 django.setup()
+plain = ResumableStreamContext()
 
 
 def look_around(stream_id):
@@ -59,12 +63,38 @@ def stream(request, stream_id=None):
     return response
 
 
+def failing_view(request, stream_id):
+    how = request.GET["how"]
+    response = stream_response(request, stream_id, partial(steered.source, stream_id))
+    if how == "rollback":
+        transaction.set_rollback(True)
+        return response
+    raise Http404 if how == "404" else RuntimeError
+
+
+@transaction.non_atomic_requests
+def on_a_plain_context(request, stream_id):
+    with translation.override("de"):
+        plain.resumable_stream(
+            stream_id, steered.source(stream_id, look=partial(look_around, stream_id))
+        ).close()
+    return HttpResponse()
+
+
+@receiver(got_request_exception)
+def report(request, **_):
+    steered.note(request.path.rpartition("/")[2], f"reported {sys.exc_info()[0].__name__}")
+
+
 def routes():
 
     recipe = {"tokens": lambda question: [question]}
     exec(snippet("docs/django.md", "BaseRenderer"), recipe)
     return [
         path("s", stream),
+        path("fails/<stream_id>", failing_view),
+        path("fails-without-transaction/<stream_id>", transaction.non_atomic_requests(partial(failing_view))),
+        path("plain/<stream_id>", on_a_plain_context),
         path("readers", lambda request: HttpResponse(get_context().stats().readers)),
         path("s/<stream_id>", stream),
         path("drf/<stream_id>", recipe["Answer"].as_view()),

@@ -47,3 +47,8 @@ def tear_down(error):
 def notes():
     assert "user" not in g
     return app.config.setdefault("notes", [])
+
+
+@app.get("/readers")
+def readers():
+    return app.json.response(streams.context.stats().readers)

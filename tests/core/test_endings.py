@@ -193,3 +193,32 @@ def test_wait_until_gets_a_future_that_is_done_once_the_end_is_stored(make_conte
     assert not future.cancel()
     source.end("a")
     assert future.result(10) == there.has_existing_stream("s") == "done"
+
+
+@pytest.mark.parametrize("ended", [True, False])
+def test_a_bare_offset_into_deleted_text_never_reads_the_next_text(here, there, ended):
+    reader = here.resumable_stream("s", source := Feeder("Yes, it is safe."))
+    next(reader)
+    if ended:
+        source.end()
+        list(reader)
+    there.delete("s")
+    list(there.create_new_resumable_stream("s", ["No, that's unwise."]))
+    for offset in (11, Utf16Offset(11)):
+        with pytest.raises(StreamRestarted):
+            there.resume_existing_stream("s", offset)
+
+
+def test_deleting_an_id_that_had_no_text_keeps_bare_offsets_good(here):
+    here.reserve("s")
+    here.delete("s")
+    list(here.resumable_stream("s", ["ab"]))
+    assert list(here.resume_existing_stream("s", 1)) == ["b"]
+
+
+def test_a_delete_from_the_producers_process_is_a_cancel_everywhere(here, there):
+    here.resumable_stream("s", Feeder("a"))
+    reader = there.resume_existing_stream("s")
+    next(reader)
+    here.delete("s")
+    until_error(reader, StreamCancelled)

@@ -7,7 +7,7 @@ import pytest
 from support.sources import Feeder, take, until_error
 from support.waiting import background, wait_until
 
-from resumable_sync import StreamCancelled
+from resumable_sync import ProducerLost, StreamCancelled
 
 
 def subscribed(server, prefix, count=1):
@@ -100,8 +100,7 @@ def test_a_producer_that_misses_the_message_still_stops(connect, proxy, server, 
     until_error(reader, StreamCancelled)
     source.send("b")
     assert source.closed.wait(10)
-    if stop == "delete":
-        wait_until(lambda: not server.client.keys(f"{prefix}*"))
+    assert server.client.exists(f"{prefix}:{{s}}:log") == (stop == "cancel")
 
 
 def test_a_slow_subscribe_costs_racing_callers_nothing(connect, proxy):
@@ -167,3 +166,13 @@ def test_a_delete_that_comes_before_the_subscription_is_still_a_cancel(connect, 
     context.delete("s")
     deleted.set()
     until_error(reader, StreamCancelled)
+
+
+def test_an_eviction_that_comes_before_the_subscription_is_no_cancel(connect, proxy, server, prefix):
+    evicted = threading.Event()
+    connect().reserve("s")
+    proxy.on_command = lambda command: command[0] == b"SUBSCRIBE" and not evicted.wait()
+    reader = connect(proxy.url).resume_existing_stream("s")
+    server.client.delete(f"{prefix}:{{s}}:state")
+    evicted.set()
+    until_error(reader, ProducerLost)

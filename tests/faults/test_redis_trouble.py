@@ -208,10 +208,11 @@ def test_an_evicted_log_that_memory_no_longer_has_is_an_error(midway, own_server
     until_error(connect(own_server.url).resume_existing_stream("s"), ProducerLost)
 
 
-def test_a_log_that_goes_during_a_replay_is_an_error(connect, server, prefix):
+@pytest.mark.parametrize("keys", [["log"], ["log", "state"]])
+def test_a_log_that_goes_during_a_replay_is_an_error(connect, server, prefix, keys):
     list(connect().resumable_stream("s", ["x" * 30_000] * 40))
     reader = connect().resume_existing_stream("s")
-    server.client.delete(f"{prefix}:{{s}}:log")
+    server.client.delete(*(f"{prefix}:{{s}}:{key}" for key in keys))
     assert 0 < len(until_error(reader, StreamExpired)[0]) < 40
 
 
@@ -278,7 +279,7 @@ def test_a_background_thread_survives_any_exception(connect, monkeypatch, caplog
     wait_until(lambda: not failures)
     source.end("b")
     assert list(reader) == ["a", "b"]
-    assert "starts again" in caplog.text
+    wait_until(lambda: "starts again" in caplog.text)
 
 
 @pytest.mark.parametrize("method", ["resumable_stream", "create_new_resumable_stream"])
@@ -305,7 +306,7 @@ def test_a_reader_of_replaced_text_waits_out_an_outage_without_spinning(connect,
             new.write("new")
         with pytest.raises(StreamSuperseded):
             wait_until(lambda: old.write(""))
-        assert background(take, body, 3).result(10) == [b": keep-alive\n\n"] * 3
+        assert background(take, body, 3).result(10) == [b": keep-alive\n"] * 3
         proxy.mend()
         assert b"data: new" in b"".join(body)
 
@@ -340,3 +341,14 @@ def test_a_redis_that_renews_but_takes_no_text_does_not_hang_readers(connect, ow
     source.end("b")
     assert list(first) == ["a", "b"]
     assert (here.stats().outages, here.stats().producers) == (1, 0)
+
+
+def test_a_process_that_only_follows_counts_and_logs_an_outage(connect, proxy, caplog):
+    context = connect(proxy.url)
+    proxy.cut()
+    assert [respond(context, {}, "s").status for _ in range(3)] == [503] * 3
+    assert (context.stats().outages, context.stats().redis_down) == (1, True)
+    proxy.mend()
+    assert respond(context, {}, "s").status == 404
+    assert (context.stats().outages, context.stats().redis_down) == (1, False)
+    wait_until(lambda: [record.levelno for record in caplog.records] == [logging.WARNING] * 2)

@@ -1,5 +1,5 @@
 // Drives the AI SDK's own chat and transport against examples/ai_sdk, and prints what the chats hold.
-import { AbstractChat, DefaultChatTransport } from "ai";
+import { AbstractChat, DefaultChatTransport } from "ai7";
 
 const api = `${process.argv[2]}/api/chat`;
 let cookie = "";

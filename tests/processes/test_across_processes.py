@@ -205,3 +205,20 @@ def test_a_pool_job_can_read_on_after_the_main_thread_ends(child, connect):
     script.hear()
     source.end("a")
     assert script.hear() == ["a"]
+
+
+@pytest.mark.parametrize("where", ["pool", "forked child"])
+def test_a_first_use_while_the_interpreter_exits_works(child, where):
+    code = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        def job():
+            while not threading._SHUTTING_DOWN: time.sleep(0.01)
+            if {where == "forked child"} and os.fork():
+                return os.wait()
+            try:
+                say(list(connect().resumable_stream("s", ["a"])))
+            finally:
+                os._exit(0)
+        ThreadPoolExecutor().submit(job)
+    """
+    assert child(code).hear() == ["a"]

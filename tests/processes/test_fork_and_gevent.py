@@ -166,3 +166,28 @@ def test_a_chunk_that_comes_after_a_timeout_leaves_the_reader_able_to_wait(child
             say([next(reader), next(reader)])
     """
     assert child(code, "gevent").hear() == ["a", "b"]
+
+
+def test_a_child_that_was_forked_without_hooks_uses_nothing_of_its_parents(child, connect, mode):
+    code = f"""{ROUND_TRIP}
+    import ctypes
+    writer = context.writer("parent")
+    round_trip("before")
+    if ctypes.PyDLL(None).fork() == 0:
+        if "gevent" in sys.modules:
+            sys.modules["gevent"].reinit()  # as a server must
+        try:
+            writer.write("from the child")
+        except ValueError as error:
+            say([str(error), context.stats().producers, round_trip("child")])
+        os._exit(0)
+    os.wait()
+    with writer:
+        writer.write("from the parent")
+    say(round_trip("after"))
+    """
+    script = child(code, mode)
+    refusal, *rest = script.hear()
+    assert ("parent process" in refusal, rest) == (True, [0, ["a", "b", "a", "b"]])
+    assert script.hear() == ["a", "b", "a", "b"]
+    assert list(connect().resume_existing_stream("parent")) == ["from the parent"]

@@ -156,13 +156,47 @@ def test_a_soak_of_short_streams_leaves_nothing_behind(child, mode, own_server):
 
 def test_a_finished_streams_text_is_freed_without_the_cycle_collector(child, mode):
     code = """
-        import gc
+        import gc, tracemalloc
         gc.disable()
         context = connect()
+        list(context.resumable_stream("warm", ["a"]))
+        tracemalloc.start()
         for n in range(50):
-            list(context.resumable_stream(str(n), ["a"]))
-        while sum(type(thing).__name__ == "Feed" for thing in gc.get_objects()) > 5:
+            list(context.resumable_stream(str(n), ["a" * 200_000]))
+        while tracemalloc.get_traced_memory()[0] > 2_000_000:  # a fifth of the text
             time.sleep(0.05)
-        say(True)
+        say(tracemalloc.get_traced_memory()[1] > 200_000)
     """
-    assert child(code, mode).hear(10)
+    assert child(code, mode).hear(20)
+
+
+@pytest.mark.parametrize("size", [1, 60])
+@pytest.mark.parametrize("format", ["events", "raw"])
+def test_a_client_that_stops_reading_a_replay_holds_a_few_hundred_kb(child, format, size):
+    code = f"""
+        import tracemalloc
+        from resumable_sync.http import respond
+        context = connect()
+        list(context.resumable_stream("s", ("é" * {size} for _ in range(600_000 // {size}))))
+        tracemalloc.start()
+        bodies = [respond(context, {{}}, "s", format={format!r}).body for _ in range(20)]
+        unsent = [[next(body), next(body)] for body in bodies]
+        say(tracemalloc.get_traced_memory()[0] / 20)
+    """
+    assert 10_000 < child(code).hear() < 500_000
+
+
+def test_following_for_long_piles_up_no_thread_stacks(child):
+    code = """
+        import gc, psutil
+        gc.disable()
+        context = connect(watchdog_interval=0.004)
+        context.reserve("s", 2)
+        reader = context.resume_existing_stream("s")
+        before = len(psutil.Process().memory_maps(grouped=False))
+        try:
+            next(reader)
+        except ProducerLost:
+            say(len(psutil.Process().memory_maps(grouped=False)) - before)
+    """
+    assert child(code).hear() < 50

@@ -91,10 +91,12 @@ PATCH = "from gevent import monkey; monkey.patch_all()\n"
 class Child:
     """A Python process that talks in lines of JSON."""
 
-    def __init__(self, stack, code, mode, env):
+    def __init__(self, stack, code, mode, env, **options):
         script = (PATCH if mode == "gevent" else "") + _PRELUDE + textwrap.dedent(code)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = stack.enter_context(running([sys.executable, "-c", script], env=env, **pipes))
+        self.process = stack.enter_context(
+            running([sys.executable, "-c", script], env=env, **pipes, **options)
+        )
         self._lines = queue.Queue()
         background(self._read)
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
 
 import redis
 
-from .processes import free_port, kill_tree, listening, program
+from .processes import free_port, kill_tree, listening, missing, program, running
 from .waiting import wait_until
 
 
@@ -86,3 +88,26 @@ def sentinel():
             client = redis.Sentinel([("127.0.0.1", watcher.port)])
             wait_until(lambda: client.discover_slaves("main"))
             yield client, master, replica
+
+
+@contextlib.contextmanager
+def postgres():
+    """Yields the port."""
+    tools = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
+    tools = tools or missing("PostgreSQL", "on Debian: apt-get install postgresql")
+    port, user = free_port(), {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, "postgres")
+        options = {"cwd": folder, "stdout": subprocess.DEVNULL, **user}
+        subprocess.run(
+            [tools / "initdb", "-N", "-A", "trust", "-U", "postgres", "data"], check=True, **options
+        )
+        address = ["-h", "127.0.0.1", "-p", str(port)]
+        with running(
+            [tools / "postgres", "-D", "data", "-k", folder, *address], port=port, **options
+        ) as process:
+            wait_until(lambda: subprocess.run([tools / "pg_isready", "-q", *address]).returncode == 0)
+            yield port
+            process.send_signal(signal.SIGQUIT)  # so that it frees its shared memory
+            process.wait()

@@ -36,8 +36,12 @@ class Feeder:
         self.send(*items, None)
 
 
+forbidden_runs = []  # a fixture fails the test for these: an exception would stay in the source's thread
+
+
 def never():
-    pytest.fail("this source must not run")
+    forbidden_runs.append(threading.current_thread().name)
+    return []
 
 
 def take(reader, count):

@@ -16,6 +16,7 @@ from .processes import free_port, program, running
 from .waiting import wait_until
 
 GUNICORN = "gunicorn --no-control-socket -b 127.0.0.1:{port}"
+UWSGI = "uwsgi --http-socket 127.0.0.1:{port} --master --die-on-term --module apps.{app}:app"
 SERVERS = {
     "wsgiref": "apps.plain {app} {port}",
     "gevent": GUNICORN + " -k gevent apps.{app}:app",
@@ -24,6 +25,8 @@ SERVERS = {
     "waitress": "waitress --listen 127.0.0.1:{port} apps.{app}:app",
     "flask run": "flask --app apps.{app} run --port {port}",
     "runserver": "apps.{app} runserver --noreload 127.0.0.1:{port}",
+    "uwsgi": UWSGI + " --threads 4",
+    "uwsgi gevent": UWSGI + " --gevent 100 --gevent-monkey-patch",
     "uvicorn": "uvicorn --port {port} --lifespan off apps.{app}:asgi",
 }
 
@@ -59,7 +62,9 @@ def site(redis, app, server="wsgiref", *arguments, url=None, env=None):
             "DATABASE": str(database),
             **(env or {}),
         }
-        command = [sys.executable, "-m", *SERVERS[server].format(app=app, port=port).split(), *arguments]
+        name, *rest = SERVERS[server].format(app=app, port=port).split()
+        uwsgi = [Path(sys.executable).with_name(name), "--home", sys.prefix]
+        command = [*(uwsgi if name == "uwsgi" else [sys.executable, "-m", name]), *rest, *arguments]
         with (
             running(command, port=port, env=env) as process,
             httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client,
@@ -89,8 +94,7 @@ def nginx(*upstream_ports, read_timeout=60):
 
 
 def events(response):
-    """As a browser dispatches them: httpx-sse also reports the blank line after a comment."""
-    return (event for event in EventSource(response).iter_sse() if event.data)
+    return EventSource(response).iter_sse()
 
 
 def pairs(response):

@@ -1,5 +1,5 @@
 import pytest
-from celery import Celery, Task
+from celery import Celery, Task, signals
 from celery.exceptions import Ignore, Reject
 from kombu.exceptions import OperationalError
 from support.processes import free_port
@@ -118,3 +118,30 @@ def test_a_shared_task_finds_its_app_its_base_and_its_context_late(context):
     Celery(task_cls=Base).conf.task_always_eager = True
     assert list(context.resume_existing_stream(shared.delay().id)) == ["a"]
     assert calls == [shared.name]
+
+
+@pytest.mark.parametrize("returned", [True, False])
+def test_an_eager_retry_that_does_not_throw_runs_again(eager, context, returned):
+    @eager(bind=True)
+    def twice(self):
+        yield f"attempt {self.request.retries}"
+        retry = None if self.request.retries else self.retry(throw=False)
+        return retry if returned else None
+
+    assert list(context.resume_existing_stream(twice.delay().id)) == ["attempt 1"]
+
+
+def test_a_failure_never_hits_a_stream_that_another_worker_has_just_claimed(connect, proxy):
+    other, writers = connect(), []
+    task = streaming_task(Celery(set_as_current=False), connect(proxy.url), shared=False)(count)
+
+    def claim_first(command):
+        if not writers and any(word in command for word in (b"takeover", b"fail")):
+            writers.append(other.writer("s"))
+
+    other.reserve("s")
+    proxy.on_command = claim_first
+    signals.task_failure.send(task, task_id="s", exception=KeyError())
+    with writers[0] as writer:
+        writer.write("a")
+    assert list(other.resume_existing_stream("s")) == ["a"]

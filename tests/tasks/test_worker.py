@@ -7,6 +7,7 @@ import signal
 import sys
 import uuid
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,25 +26,19 @@ POOLS = {"prefork": ["--max-tasks-per-child=1"], "gevent": [], "threads": []}
 prefork_only = pytest.mark.parametrize("tasks", ["prefork"], indirect=True)
 
 
+def worker(pool, env, *arguments):
+    command = f"-m celery -A apps.with_celery worker -c 3 -P {pool} --without-mingle --without-gossip"
+    return running([sys.executable, *command.split(), *POOLS[pool], *arguments], env=env)
+
+
 @pytest.fixture(scope="module", params=POOLS)
 def tasks(request, server):
     env = {"BROKER_URL": server.url + "/9", "CONTROL_URL": server.url, "QUEUE": uuid.uuid4().hex}
     with mock.patch.dict(os.environ, env):
         module = SimpleNamespace(**runpy.run_module("apps.with_celery"))
     module.app.set_current()
-    command = [
-        sys.executable,
-        "-m",
-        "celery",
-        "-A",
-        "apps.with_celery",
-        "worker",
-        "-c",
-        "3",
-        "-P",
-        request.param,
-    ]
-    with running([*command, "--without-mingle", "--without-gossip", *POOLS[request.param]], env=env):
+    module.pool, module.worker = request.param, partial(worker, request.param, env)
+    with module.worker():
         yield module
     module.app.close()
 
@@ -215,3 +210,26 @@ def test_a_queued_task_does_not_bring_a_deleted_stream_back(start, tasks):
     tasks.context.delete(job.id)
     wait_until(lambda: job.result.state == "REVOKED", 30)
     assert (tasks.context.has_existing_stream(job.id), job.notes()) == (None, [])
+
+
+@pytest.mark.parametrize("tasks", ["prefork", "gevent"], indirect=True)
+def test_a_cold_shutdown_is_no_failure_of_a_task_that_comes_again(start, tasks):
+    queue = uuid.uuid4().hex
+    job = start("first", task=tasks.redelivered, queue=queue)
+    with tasks.worker("-Q", queue) as first:
+        assert next(job.reader) == "first"
+        first.send_signal(signal.SIGQUIT)
+        first.wait(60)
+    assert tasks.context.has_existing_stream(job.id) == "pending"
+    with tasks.worker("-Q", queue):
+        if tasks.pool == "gevent":  # which leaves the message to the broker's visibility timeout
+            tasks.app.send_task(tasks.redelivered.name, task_id=job.id, queue=queue)
+        until_error(job.reader, StreamRestarted)
+        job.send("second", None)
+        assert list(job.follow()) == ["second"]
+
+
+@prefork_only
+def test_a_hard_time_limit_ends_an_acks_late_task_that_does_not_come_again(start, tasks):
+    job = start("a", task=tasks.redelivered, time_limit=2)
+    assert type(background(list, job.reader).exception(30)) in (StreamFailed, ProducerLost)

@@ -1,18 +1,17 @@
 """The examples, in a real browser and under the AI SDK's own client."""
 
 import contextlib
-import json
 import re
 import runpy
-import shutil
-import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.docs import snippet
-from support.processes import ROOT, TESTS, free_port, program, running
+from support.node import node
+from support.processes import ROOT, free_port, program, running
 from support.web import GUNICORN, Steering, nginx, site
 
 EXAMPLES = ROOT / "examples"
@@ -163,7 +162,7 @@ def test_the_documented_clients(page, server):
     source = Steering(server.client)
     with site(server, "with_flask", "gevent") as web:
         page.goto(f"{web.base_url}/s/unknown")
-        for name, containing in (("json", "EventSource"), ("raw", "resumeAt")):
+        for name, containing in (("json", "EventSource"), ("raw", "textId")):
             code = snippet("docs/http.md", containing, "js")
             page.evaluate(
                 f"""(url) => {{
@@ -180,6 +179,40 @@ def test_the_documented_clients(page, server):
         assert (
             page.evaluate("[json, raw].map((o) => [o.title, o.textContent])") == [["done", "a😀\r\n漢"]] * 2
         )
+
+
+@pytest.mark.parametrize("trouble", ["cut", "failed", "replaced"])
+def test_the_documented_raw_client_is_not_fooled_by_a_cut_that_looks_whole(page, server, connect, trouble):
+    context, name, responses = connect(key_prefix="resumable-sync"), Steering(server.client).id, []
+    with contextlib.suppress(KeyError), context.writer(name) as writer:
+        writer.write("Yes 😀 it is safe.")
+        if trouble == "failed":
+            raise KeyError
+
+    def cut_the_first(route):
+        with httpx.stream("GET", route.request.url, trust_env=False) as response:
+            body = b"".join(response.iter_raw())
+        if not responses and trouble == "replaced":
+            for key in server.client.keys(f"*{name}*"):  # as when Redis loses everything
+                server.client.delete(key)
+            list(context.resumable_stream(name, ["No, that is unwise."]))
+        headers = {key: value for key, value in response.headers.items() if key.startswith("stream-")}
+        route.fulfill(status=response.status_code, headers=headers, body=body if responses else body[:6])
+        responses.append(response)
+
+    with site(server, "with_flask") as web:
+        page.goto(f"{web.base_url}/s/unknown")
+        page.route("**/*format=raw*", cut_the_first)
+        result = page.evaluate(
+            f"""async (url) => {{
+                const output = document.createElement("pre"), show = (state) => (output.title = state);
+                {snippet("docs/http.md", "textId", "js")}
+                return [output.title, output.textContent];
+            }}""",
+            f"/s/{name}?format=raw",
+        )
+    text = "No, that is unwise." if trouble == "replaced" else "Yes 😀 it is safe."
+    assert result == ["failed" if trouble == "failed" else "done", text]
 
 
 def test_javascript_resumes_at_every_boundary_that_it_can_count(page, server):
@@ -207,12 +240,9 @@ def test_javascript_resumes_at_every_boundary_that_it_can_count(page, server):
 
 
 @pytest.mark.timeout(240)
-def test_the_ai_sdk_resumes_one_exact_message(tmp_path):
-    node, npm = program("node", "nodejs"), program("npm")
-    subprocess.run([npm, "install", "--silent", "--prefix", tmp_path, "ai@latest", "zod"], check=True)
-    script = shutil.copy(TESTS / "node/chat.mjs", tmp_path)
+def test_the_ai_sdk_resumes_one_exact_message():
     with example("ai_sdk") as url:
-        result = json.loads(subprocess.run([node, script, url], check=True, stdout=subprocess.PIPE).stdout)
+        result = node("chat.mjs", url)
 
     whole = "".join(f"{n}… " for n in range(1, 41))
     for partial in (result["cut"], result["stopped"]):

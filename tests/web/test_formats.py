@@ -45,7 +45,7 @@ def context(server):
 
 def parse(body):
     response = httpx.Response(200, headers={"Content-Type": "text/event-stream"}, content=b"".join(body))
-    return [event for event in EventSource(response).iter_sse() if event.data]
+    return list(EventSource(response).iter_sse())
 
 
 @seeded

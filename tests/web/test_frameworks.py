@@ -1,9 +1,11 @@
 """What a source can count on under Flask and Django."""
 
 import contextlib
+import uuid
 
 import psutil
 import pytest
+from support.servers import postgres
 from support.waiting import wait_until
 from support.web import Steering, end, events, pairs, site
 
@@ -88,3 +90,40 @@ def test_a_django_source_can_read_the_body_after_the_client_has_gone(django, ser
     wait_until(lambda: django.get("/readers").text == "0")
     source.send({"do": "body"}, None)
     assert pairs(django.get(f"/s/{source.id}")) == [("message", "a body"), end("done")]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "fails/{}?how=500",
+        "fails/{}?how=rollback",
+        *(f"fails-without-transaction/{{}}?how={n}" for n in (404, 500)),
+    ],
+)
+def test_no_django_source_runs_for_a_view_that_fails(django, server, connect, path):
+    source, context = Steering(server.client), connect(key_prefix="resumable-sync")
+    source.send("a", None)
+    assert "data: a" not in django.get(path.format(source.id)).text
+    wait_until(lambda: context.has_existing_stream(source.id) is None)
+    assert "started" not in source.notes()
+    assert pairs(django.get(f"/s/{source.id}?start=plain")) == [("message", "a"), end("done")]
+
+
+def test_a_source_on_a_plain_context_has_djangos_surroundings_and_its_error_is_reported(django, server):
+    source = Steering(server.client)
+    source.send({"do": "look"}, {"do": "fail"})
+    django.get(f"/plain/{source.id}")
+    assert pairs(django.get(f"/s/{source.id}")) == [("message", "de, America/Chicago, 0 row"), end("failed")]
+    assert source.notes() == ["started", "closed", "reported RuntimeError"]
+    wait_until(lambda: open_databases(django) == 0)
+
+
+def test_a_source_reads_its_requests_tenant(server, stack):
+    env = {"POSTGRES_PORT": str(stack.enter_context(postgres()))}
+    for name in ("gevent", "gthread"):
+        with site(server, "with_tenants", name, env=env) as web:
+            for way in ("response", "context"):
+                for tenant in ("one", "two"):
+                    assert (
+                        web.get(f"/{way}/{uuid.uuid4()}", headers={"Host": f"{tenant}.test"}).text == tenant
+                    )

@@ -184,3 +184,18 @@ def test_redis_being_down(web, link, source, context):
     assert [refusal.status_code for refusal in refusals] == [503] * 3
     assert (for_event_source.status_code, for_event_source.text) == (200, "retry: 1000\n\n")
     assert source.notes() == []
+
+
+def test_raw_names_its_text_so_that_a_resume_cannot_splice(web, server, context, source):
+    url = f"/s/{source.id}?format=raw"
+    with context.writer(source.id) as writer:
+        writer.write("Yes 😀")
+        with web.stream("GET", url) as live:
+            assert (live.headers["stream-state"], live.headers.get("stream-length")) == ("running", None)
+    resume = f"{url}&resumeAt=4&textId={live.headers['stream-text-id']}"
+    rest = web.get(resume)
+    assert (rest.text, rest.headers["stream-state"], rest.headers["stream-length"]) == ("😀", "done", "6")
+
+    server.client.delete(*server.client.keys(f"*{source.id}*"))
+    list(context.resumable_stream(source.id, ["No, unwise."]))
+    assert [web.get(each).status_code for each in (resume, f"{url}&textId=junk")] == [409, 400]

@@ -2,6 +2,8 @@
 
 import contextlib
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -131,4 +133,44 @@ def test_a_sync_workers_last_request_is_not_cut_at_the_grace_period(server, sour
         lines = filter(None, response.iter_lines())
         assert [next(lines) for _ in range(8)] == [": keep-alive"] * 8
         source.send(None)
-        assert list(lines)[-1] == 'data: {"state": "done"}'
+        assert list(lines)[-2] == 'data: {"state": "done"}'
+
+
+@pytest.mark.parametrize("name", ["uwsgi", "uwsgi gevent"])
+def test_uwsgi_workers_do_not_share_what_the_master_opened(server, context, source, name):
+    ids = [f"{source.id}-{n}" for n in range(20)]
+    for stream_id in ids:
+        list(context.resumable_stream(stream_id, [stream_id]))
+    with (
+        site(server, "with_flask", name, "--processes", "4", env={"USE_AT_IMPORT": "1"}) as web,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        texts = pool.map(
+            lambda i: web.get(f"/s/{i}?format=raw", headers={"Connection": "close"}).text, ids * 20
+        )
+        assert list(texts) == ids * 20
+
+
+@pytest.mark.parametrize("name", ["uwsgi", "uwsgi gevent"])
+def test_a_uwsgi_reload_lets_a_producer_finish(server, source, context, capfd, name):
+    with site(server, "with_flask", name) as web:
+        start_and_leave(web, source)
+        wait_until(lambda: web.get("/readers", headers={"Connection": "close"}).json() == 0)
+        web.process.send_signal(signal.SIGHUP)
+        wait_for_line(capfd, "Gracefully killing worker")
+        time.sleep(1.5)  # a worker that does not wait is gone by now
+        source.send("b", None)
+        assert list(context.resume_existing_stream(source.id)) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["gevent", "gthread"])
+@pytest.mark.parametrize("client_stays", [False, True])
+def test_a_source_that_is_given_up_cleans_up_and_is_logged(server, source, capfd, name, client_stays):
+    with site(server, "with_flask", name, "--graceful-timeout", "3") as web:
+        start_and_leave(web, source)
+        source.send({"do": "tick"})
+        with web.stream("GET", f"/s/{source.id}") if client_stays else contextlib.nullcontext():
+            web.process.terminate()
+            web.process.wait(15)
+    assert source.notes() == ["started", "closed"]
+    assert f"Stream {source.id!r} was given up" in capfd.readouterr().err

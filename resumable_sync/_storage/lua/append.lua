@@ -5,7 +5,7 @@
 --   'announce', a message, ''          tells a new follower how far the log was stored unpublished
 --   'running', '', ''                  renews the lease
 --   another state, a span, ''          ends the stream, or hands it back as pending for that long
---   'withdraw', '', ''                 undoes the claim of an unknown id
+--   'unreachable', '', ''              undoes a claim, and frees the id
 -- Each gets an answer: the number of listeners, '@<head>' if the log is not where the owner expects,
 -- or the phase that the stream is in.
 
@@ -24,21 +24,19 @@ local function change(sentinel, log, owner, head, action, value, batch)
   local f = redis.call('HMGET', sentinel, 'owner', 'state', 'head')
   local state, stored = f[2], f[3]
   if f[1] ~= owner then
-    return f[1] and 'replaced' or 'unknown'
+    return state == 'deleted' and state or f[1] and 'replaced' or 'unknown'
   elseif state ~= 'running' and state ~= 'stopping' then
-    if state == 'deleted' and action == 'cancelled' then
-      redis.call('DEL', sentinel) -- the marker has reached the one it was left for
-    end
     return state
   elseif batch ~= '' then
     local listeners = stored == head and store(sentinel, log, head, action, value, batch)
     return not listeners and '@' .. stored or state == 'stopping' and state or listeners
   elseif action == 'announce' then
     return redis.call(PUBLISH, log, value)
-  elseif action == 'withdraw' and state == 'running' then
+  elseif action == 'unreachable' and state == 'running' then
     -- Whoever took it for a running stream should try again, and start it.
     tell_readers(log, {head = head, life = redis.call('HGET', sentinel, 'life')}, 'unreachable')
-    return redis.call('DEL', sentinel)
+    erase(sentinel, log, redis.call('HGET', sentinel, 'replaced'), '')
+    return action
   end
 
   if stored ~= EMPTY and redis.call('EXISTS', log) == 0 then
@@ -55,6 +53,9 @@ local function change(sentinel, log, owner, head, action, value, batch)
   end
 
   local ending = state == 'stopping' and 'cancelled' or action
+  if ending == 'pending' and redis.call('HGET', sentinel, 'no_release') == owner then
+    ending = 'failed'
+  end
   enter(sentinel, log, ending, ending == 'pending' and tonumber(value) or 0)
   if ending ~= 'pending' then
     tell_readers(log, {head = head, life = redis.call('HGET', sentinel, 'life')}, ending)

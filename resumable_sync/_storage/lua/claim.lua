@@ -5,9 +5,19 @@ local sentinel, log = KEYS[1], KEYS[2]
 local mode, token, life, inbox, span = unpack(ARGV, ARGUMENTS + 1)
 local s = load(sentinel)
 
-local free = s.phase == 'unknown' or (s.phase == 'deleted' and mode ~= 'deliver')
+local free = s.phase == 'unknown' or (s.phase == 'deleted' and (mode ~= 'deliver' or s.owner == ''))
 if s.owner == token then -- sent twice
   return s.phase == 'deleted' and {s.phase} or {'claimed', s.life, s.replaced, 1}
+end
+
+if mode == 'fail' or mode == 'time out' then -- in one step, or it could hit a producer that has just claimed the reservation
+  if s.state == 'pending' then
+    enter(sentinel, log, 'failed', 0)
+    tell_readers(log, s, 'failed')
+  elseif s.state == 'running' and mode == 'time out' then -- a task that is being killed may yet try to hand the stream back
+    redis.call('HSET', sentinel, 'no_release', s.owner)
+  end
+  return {s.phase}
 end
 
 local blank = s.state == 'pending' and s.head == EMPTY

@@ -75,3 +75,12 @@ local function tell_owner(s, phase)
     redis.call('PUBLISH', s.inbox, said[#said])
   end
 end
+
+-- Erases a stream, and leaves a marker in its place. The marker tells readers that this was no eviction, and
+-- remembers that the id has had text. With an owner, it also keeps a queued task from bringing the stream back.
+local function erase(sentinel, log, replaced, owner)
+  local ttl = math.max(redis.call('PTTL', sentinel), LEASE)
+  redis.call('DEL', sentinel, log)
+  redis.call('HSET', sentinel, 'v', VERSION, 'state', 'deleted', 'replaced', replaced, 'owner', owner)
+  redis.call('PEXPIRE', sentinel, whole(ttl))
+end

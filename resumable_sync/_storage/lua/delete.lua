@@ -1,19 +1,12 @@
 -- Returns {messages...}.
 local sentinel, log = KEYS[1], KEYS[2]
 local s = load(sentinel)
-if s.phase == 'deleted' then
+if s.phase == 'deleted' or s.phase == 'unknown' then
   return {}
 end
-local ttl = redis.call('PTTL', sentinel)
-redis.call('DEL', sentinel, log)
-if s.owned or s.state == 'pending' then
-  -- Without a marker, a queued task would bring the stream back. So would a producer that misses the
-  -- message: it would take this for Redis losing its data, and run on.
-  redis.call('HSET', sentinel, 'v', VERSION, 'state', 'deleted', 'owner', s.owner)
-  redis.call('PEXPIRE', sentinel, whole(math.max(ttl, LEASE)))
-  tell_owner(s, 'deleted')
-end
-if s.phase ~= 'unknown' then
-  tell_readers(log, s, 'deleted')
-end
+-- A producer that has not stored its end may have shown its own readers more than the log holds.
+local had_text = s.head ~= EMPTY or s.owned or s.state == 'lost'
+erase(sentinel, log, had_text and '1' or s.replaced, (s.owned or s.state == 'pending') and s.owner or '')
+tell_owner(s, 'deleted')
+tell_readers(log, s, 'deleted')
 return said

@@ -2,7 +2,7 @@
 -- The first batch is the one that holds `offset`; for a UTF-16 offset beyond the end, the last one.
 local sentinel, log = KEYS[1], KEYS[2]
 local offset, unit = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2]
-local PAGE_CHARACTERS, PAGE_BATCHES, PAGE_BYTES = 262144, 1024, 450000
+local PAGE_CHARACTERS, PAGE_BATCHES, PAGE_BYTES = 131072, 1024, 160000 -- what a stalled reader holds
 
 local function ends_of(id)
   local characters, units = string.match(id, '(%d+)-(%d+)')
@@ -41,7 +41,7 @@ if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
   local size = 0
   for n, entry in ipairs(entries) do
     size = size + #entry[2][2] + 16
-    if size > PAGE_BYTES then
+    if size > PAGE_BYTES and n > 1 then
       break
     end
     reply[6], reply[6 + n] = entries[1][1], entry[2][2]

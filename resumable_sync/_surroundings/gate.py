@@ -1,0 +1,44 @@
+"""Holds a source back until its view has succeeded."""
+
+import threading
+from collections.abc import Callable
+
+from .._runtime import Signal, current
+
+_POLL_INTERVAL = 0.5
+
+
+class Gate:
+    """Is opened or refused once, by whichever thread comes first. Any thread may wait for that."""
+
+    def __init__(self, on_refusal: Callable[[], object]) -> None:
+        self.thread = threading.get_ident()  # the view's
+        self.rolled_back: Callable[[], bool] = lambda: False
+        self.overdue: Callable[[], bool] | None = (
+            None  # asked now and then, where no call marks the view's end
+        )
+        self._on_refusal = on_refusal
+        self._verdict: dict[None, tuple[bool, object]] = {}  # `setdefault` picks one winner without a lock
+        self._decided = Signal(current())
+
+    def open(self) -> None:
+        """The view has returned, or is waiting for the stream itself."""
+        self._decide(not self.rolled_back())
+
+    def refuse(self) -> None:
+        self._decide(False)
+
+    def wait(self) -> bool:
+        """Returns whether the source may run."""
+        while not self._decided.wait_for(lambda: self._verdict, _POLL_INTERVAL):
+            if self.overdue and self.overdue():
+                self.open()
+        return self._verdict[None][0]
+
+    def _decide(self, opened: bool) -> None:
+        verdict = opened, object()
+        if self._verdict.setdefault(None, verdict) is verdict:
+            on_refusal, self._on_refusal = self._on_refusal, lambda: None  # it refers back to this gate
+            self._decided.notify()
+            if not opened:
+                on_refusal()

@@ -1,0 +1,59 @@
+"""Log handlers and callbacks that block must hold up no stream."""
+
+import logging
+import threading
+
+import pytest
+from support.sources import Feeder
+from support.waiting import background, wait_until
+
+
+@pytest.fixture
+def add_handler(stack):
+    def add_handler(handler):
+        logging.getLogger().addHandler(handler)
+        stack.callback(logging.getLogger().removeHandler, handler)
+
+    return add_handler
+
+
+@pytest.fixture
+def hang(stack):
+    """Blocks until the test is over."""
+    stack.callback((over := threading.Event()).set)
+    return lambda *_: over.wait()
+
+
+def test_a_handler_that_writes_to_a_stream_survives_an_outage(connect, proxy, add_handler):
+    context, line, count = connect(proxy.url), "x" * 5000, 2000
+    proxy.latency = 0.005
+    with context.writer("log") as writer:
+        add_handler(logging.StreamHandler(writer))
+        # It mostly waits for Redis, and holds the handler's lock as it does.
+        job = background(lambda: [logging.getLogger("job").warning(line) for _ in range(count)])
+        wait_until(lambda: context.stats().unsent_characters > 400_000)
+        proxy.cut()
+        wait_until(lambda: context.stats().redis_down)
+        proxy.mend()
+        job.result(30)
+    assert "".join(connect().resume_existing_stream("log")).count(line) == count
+
+
+def test_a_handler_that_hangs_holds_up_no_stream(connect, proxy, add_handler, hang):
+    context, source, handler = connect(proxy.url), Feeder(), logging.Handler()
+    handler.handle = hang
+    add_handler(handler)
+    context.resumable_stream("s", source)
+    proxy.cut()
+    source.end("a")
+    wait_until(lambda: context.stats().redis_down)
+    proxy.mend()
+    assert background(list, connect().resume_existing_stream("s")).result(10) == ["a"]
+
+
+def test_a_futures_callback_that_hangs_holds_up_no_stream(connect, hang):
+    context = connect(wait_until=lambda future: future.add_done_callback(hang))
+    for name in "st":
+        reader = context.resumable_stream(name, source := Feeder())
+        source.end("a")
+        assert background(list, reader).result(10) == ["a"]

@@ -1,0 +1,70 @@
+"""During a deploy, workers of an earlier release share one Redis with this one."""
+
+import pytest
+from support.releases import RELEASES, unpack
+from support.sources import Feeder, until_error
+
+from resumable_sync import StreamCancelled, StreamFailed, StreamRestarted, Utf16Offset
+
+CHUNKS = ["a😀", "\x1f", "\ud800", "long" * 20_000, "z"]
+
+
+@pytest.fixture(params=RELEASES)
+def old(request, child, tmp_path):
+    folder = unpack(request.param, tmp_path)
+    check = f"import resumable_sync; assert resumable_sync.__file__.startswith({str(folder)!r})"
+    return lambda code: child(f"\n        {check}{code}", cwd=folder)
+
+
+def test_what_an_old_worker_stored_replays(old, connect):
+    old(f"""
+        context = connect()
+        list(context.resumable_stream("done", {CHUNKS!a}))
+        with context.writer("failed") as writer:
+            writer.write("a")
+            writer.__exit__(None, KeyError(), None)
+        say()
+    """).hear()
+    context = connect()
+    assert list(context.resume_existing_stream("done")) == CHUNKS
+    assert list(context.resume_existing_stream("done", Utf16Offset(3))) == CHUNKS[1:]
+    assert until_error(context.resume_existing_stream("failed"), StreamFailed)[0] == ["a"]
+
+
+def test_each_follows_and_cancels_the_others_streams(old, connect):
+    context, source = connect(lease=600, watchdog_interval=600), Feeder()  # so that only messages can tell
+    own = context.resumable_stream("new", source)
+    worker = old("""
+        context = connect(lease=600, watchdog_interval=600)
+        reader = context.resume_existing_stream("new")
+        with context.writer("old") as writer:
+            say()
+            for _ in range(3):
+                writer.write(next(reader).upper())
+            while not writer.cancelled: time.sleep(0.01)
+        say(context.cancel("new"))
+        try:
+            next(reader)
+        except StreamCancelled:
+            say("cancelled")
+    """)
+    worker.hear()
+    echo = context.resume_existing_stream("old")
+    for chunk in "abc":
+        source.send(chunk)
+        assert next(echo) == chunk.upper()
+    assert context.cancel("old")
+    until_error(echo, StreamCancelled)
+    assert [worker.hear(), worker.hear()] == [True, "cancelled"]
+    assert until_error(own, StreamCancelled)[0] == ["a", "b", "c"]
+
+
+def test_an_old_worker_can_use_an_id_that_was_deleted_here(old, connect):
+    context = connect()
+    list(context.resumable_stream("s", ["first"]))
+    context.delete("s")
+    assert old("""
+        say([connect().has_existing_stream("s"), *connect().resumable_stream("s", ["second"])])
+    """).hear() == [None, "second"]
+    with pytest.raises(StreamRestarted):
+        context.resume_existing_stream("s", 1)

@@ -1,0 +1,30 @@
+"""The JavaScript clients, at the versions that tests/node/package.json pins."""
+
+import fcntl
+import json
+import subprocess
+
+from .processes import TESTS, program
+
+FOLDER = TESTS / "node"
+
+
+def modules():
+    manifest, installed = FOLDER / "package.json", FOLDER / "node_modules/installed"
+    with manifest.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # other test processes may want them too
+        wanted = file.read()
+        if not installed.exists() or installed.read_text() != wanted:
+            subprocess.run(
+                [program("npm"), "install", "--silent", "--no-package-lock"], cwd=FOLDER, check=True
+            )
+            installed.write_text(wanted)
+    return installed.parent
+
+
+def node(script, *arguments, given=None):
+    """Runs a script of tests/node, with `given` as JSON on its input, and returns the JSON that it prints."""
+    modules()
+    command = [program("node", "nodejs"), FOLDER / script, *map(str, arguments)]
+    done = subprocess.run(command, input=json.dumps(given), stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout)

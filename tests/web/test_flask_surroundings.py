@@ -1,0 +1,194 @@
+"""What a source gets from a Flask request, whichever call starts it."""
+
+import contextlib
+import io
+import sqlite3
+
+import pytest
+import sentry_sdk
+from flask import Flask, abort, g, got_request_exception, redirect, request
+from flask_sqlalchemy import SQLAlchemy
+from sentry_sdk.integrations.flask import FlaskIntegration
+from sqlalchemy import inspect
+from support.sources import Feeder, never, until_error
+from support.waiting import wait_until
+
+from resumable_sync import StreamCancelled, StreamFailed
+from resumable_sync.flask import ResumableStreams
+
+WAYS = {
+    "response": lambda streams, plain, *args: streams.response(*args),
+    "create": lambda streams, plain, *args: streams.context.create_new_resumable_stream(*args).close() or "",
+    "plain context": lambda streams, plain, *args: plain.resumable_stream(*args).close() or "",
+}
+AFTER_THE_VIEW = pytest.mark.parametrize("start", ["response"], indirect=True)
+
+
+@pytest.fixture
+def app(server, prefix, stack):
+    app = Flask("test")
+    app.config.update(RESUMABLE_SYNC_URL=server.url, RESUMABLE_SYNC_KEY_PREFIX=prefix)
+    app.streams = ResumableStreams(app)
+    stack.callback(app.streams.context.close, 0)
+    return app
+
+
+@pytest.fixture
+def context(connect):
+    return connect()
+
+
+@pytest.fixture(params=WAYS)
+def start(request, app, connect):
+    plain = connect()
+    return lambda stream_id, source: WAYS[request.param](app.streams, plain, stream_id, source)
+
+
+def test_a_source_has_its_own_session_and_gives_its_connection_back(app, start, context, tmp_path):
+    app.config["SQLALCHEMY_DATABASE_URI"] = f"sqlite:///{tmp_path}/db"
+    db = SQLAlchemy(app)
+
+    class User(db.Model):
+        id = db.Column(db.Integer, primary_key=True)
+
+    def source(views_session):
+        user = db.session.get(User, g.user.id)
+        yield f"{db.session() is views_session} {inspect(g.user).detached} {user.id}"
+
+    @app.post("/<name>")
+    def view(name):
+        g.user = db.session.get(User, 7)
+        return start(name, source(db.session()))
+
+    with app.app_context():
+        db.create_all(), db.session.add(User(id=7)), db.session.commit()
+        pool = db.engine.pool
+    for name in map(str, range(20)):
+        app.test_client().post(f"/{name}")
+        assert list(context.resume_existing_stream(name)) == ["False True 7"]
+    assert pool.checkedout() == 0
+
+
+def test_a_connection_on_g_is_never_shared(app, start, context):
+    def database():
+        if "db" not in g:
+            g.db = sqlite3.connect(":memory:")  # which refuses any other thread
+        return g.db
+
+    @app.post("/")
+    def view():
+        g.name, _ = "kept", database()
+        return start("s", lambda: [g.name, *database().execute("select 'own'").fetchone()])
+
+    app.test_client().post("/")
+    assert list(context.resume_existing_stream("s")) == ["kept", "own"]
+
+
+def test_a_source_can_start_another(app, start, context):
+    def source():
+        yield from context.resumable_stream("inner", lambda: [request.path])
+
+    app.post("/path")(lambda: start("s", source))
+    app.test_client().post("/path")
+    assert list(context.resume_existing_stream("s")) == ["/path"]
+
+
+@pytest.mark.parametrize("size", [10, 2**20 + 70_000])
+def test_a_chunked_body_is_kept_or_left_whole_for_the_view(app, start, context, size):
+    connection, source, in_view = io.BytesIO(b"x" * size), Feeder(), []
+
+    @app.post("/")
+    def view():
+        response = start("s", lambda: (*source(), str(len(request.get_data()))))
+        if size > 2**20:
+            in_view.append(len(request.get_data()))
+        return response
+
+    environ = {"wsgi.input": connection, "wsgi.input_terminated": True, "HTTP_TRANSFER_ENCODING": "chunked"}
+    app.test_client().post("/", environ_overrides=environ)
+    connection.close()
+    source.end()
+    assert list(context.resume_existing_stream("s")) == [str(size)]
+    assert in_view == ([size] if size > 2**20 else [])
+
+
+def test_an_exception_reaches_sentry_once_with_its_user(app, start, context):
+    reported = []
+
+    class Transport(sentry_sdk.transport.Transport):
+        def capture_envelope(self, envelope):
+            if event := envelope.get_event():
+                reported.append((event["exception"]["values"][-1]["type"], event["user"]["id"]))
+
+    @app.post("/")
+    def view():
+        sentry_sdk.set_user({"id": "the user"})
+        return start("s", lambda: 1 / 0)
+
+    options = {"integrations": [FlaskIntegration()], "default_integrations": False}
+    sentry_sdk.init("http://key@127.0.0.1:9/1", transport=Transport, **options)
+    try:
+        app.test_client().post("/")
+        until_error(context.resume_existing_stream("s"), StreamFailed)
+    finally:
+        sentry_sdk.get_global_scope().set_client(None)
+    assert reported == [("ZeroDivisionError", "the user")]
+
+
+def test_what_a_source_raises_after_a_stop_is_not_reported(app, start, context, caplog):
+    reported, source, torn_down = [], Feeder("a"), []
+    app.post("/")(lambda: start("s", source))
+    app.teardown_appcontext(lambda error: torn_down.append(error))
+    with got_request_exception.connected_to(lambda _, exception: reported.append(exception), app):
+        app.test_client().post("/")
+        reader = context.resume_existing_stream("s")
+        next(reader)
+        context.cancel("s")
+        until_error(reader, StreamCancelled)
+        source.send(ConnectionError())
+        wait_until(lambda: len(torn_down) == 2)
+    assert (reported, caplog.text) == ([], "")
+
+
+@AFTER_THE_VIEW
+@pytest.mark.parametrize("where", ["view", "abort", "handled", "status", "after_request", "teardown"])
+def test_no_source_runs_for_a_request_that_fails(app, start, context, where):
+    def fail(*_):
+        raise KeyError
+
+    @app.post("/")
+    def view():
+        response = start("s", never)
+        if where in ("view", "handled"):
+            fail()
+        return abort(403) if where == "abort" else ("rolled back", 409) if where == "status" else response
+
+    if where == "handled":
+        app.register_error_handler(KeyError, lambda error: redirect("/sorry"))
+    elif where == "after_request":
+        app.after_request(fail)
+    elif where == "teardown":
+        app.teardown_appcontext(fail)
+    with pytest.raises(KeyError) if where == "teardown" else contextlib.nullcontext():
+        app.test_client().post("/")
+    assert context.has_existing_stream("s") is None
+    assert list(context.resumable_stream("s", ["again"])) == ["again"]
+    app.streams.context.close()  # which waits for the first source's thread
+
+
+@AFTER_THE_VIEW
+def test_a_source_begins_after_the_teardown_unless_its_view_reads_it(app, start, context):
+    order = []
+    app.teardown_request(lambda error: order.append("teardown"))
+
+    @app.post("/<name>")
+    def view(name):
+        response = start(name, lambda: order.append("source") or ["a"])
+        if name == "read":
+            assert list(app.streams.context.resume_existing_stream(name)) == ["a"]
+        return response
+
+    for name in ("unread", "read"):
+        app.test_client().post(f"/{name}")
+        assert list(context.resume_existing_stream(name)) == ["a"]
+    assert order == ["teardown", "source", "source", "teardown"]
