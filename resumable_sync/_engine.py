@@ -1,142 +1,224 @@
-"""A context's working parts in one process, wired together. Each starts its thread when it has work."""
+"""A context's working parts in one process, wired together.
+
+`Engine`'s public methods are also the interface for the integrations: `http`, `celery` and the others get
+one from `engine_of(context)`, and use nothing else that is private to the context.
+"""
 
 import time
+from concurrent.futures import Future
 from functools import partial
 
 from . import _shutdown
-from ._errors import BackendUnavailable, LimitExceeded
-from ._feed import Feed
+from ._errors import BackendUnavailable, LimitExceeded, StreamCancelled, StreamExists, StreamNotFound
+from ._errors import ResumableStreamError as Error
 from ._following.feeds import Feeds
+from ._following.follower import Follower
 from ._following.positions import Position
-from ._following.watchdog import Watchdog
-from ._monitor import Monitor, Stats, logger
-from ._options import Options
+from ._monitor import Stats, logger
+from ._options import Options, StreamId, checked_id
+from ._pacer import Pacer
 from ._producing.outbox import Outbox
 from ._producing.producer import Producer
-from ._producing.source import Source, drain
-from ._runtime import Bell, Crew, Runtime
-from ._states import Phase
+from ._producing.source import Source, check_source, discard, drain
+from ._producing.writer import StreamWriter
+from ._runtime import Runtime
+from ._services import Services
+from ._states import Phase, StreamState
 from ._storage.backends import Backend
-from ._storage.keys import Keys
-from ._storage.store import Page, Store
-from ._storage.transport import Ears, Setting
+from ._storage.keys import Keys, stream_keys
+from ._storage.store import ClaimMode, Store, new_token
 from ._surroundings import Surroundings
 
-_LAST_WORDS = 1.0  # for sources to run their `finally`, and for threads to leave
+_CLEANUP_TIME = 1.0  # for sources to run their `finally`, and for threads to leave
 
 
 class Engine:
+    """Any thread may call it. Each part starts its thread when it has work."""
+
     def __init__(self, runtime: Runtime, backend: Backend, options: Options) -> None:
-        self._sources = Crew(runtime)
-        self.setting = setting = Setting(
-            runtime, Crew(runtime), options, Monitor(self._sources), self._sources
-        )
-        self._commands, channels = backend.open(setting, Ears(self._hear, self._subscribed))
-        self.store = Store(self._commands, setting, self._hear)
-        self.outbox = Outbox(setting, self.store, channels)
-        self.readers: set[Bell] = set()
-        self._feeds = Feeds(setting, channels, self.outbox.notice)
-        self._watchdog = Watchdog(setting, self.store, self._feeds, polling=channels is None)
+        self.services = services = Services(runtime, options)
+        client, listener = backend.open(services)
+        self.store = store = Store(services, client)
+        self._pacer = Pacer(services)
+        self._outbox = Outbox(services, store, listener, self._pacer)
+        self._feeds = Feeds(services, store, listener, self._outbox)
+        store.tell_readers, store.tell_owner = self._feeds.on_message, self._outbox.on_message
         self._waited_for: set[str] = set()
         _shutdown.watch(self)
 
-    def run(self, producer: Producer, make_stream: Source, surroundings: Surroundings) -> None:
-        work = partial(drain, self.setting.runtime, producer, make_stream, surroundings)
+    def keys(self, stream_id: StreamId) -> Keys:
+        return stream_keys(self.services.options.key_prefix, checked_id(stream_id))
+
+    def follow(self, keys: Keys, position: Position) -> Follower:
+        return Follower(self._feeds, keys, position)
+
+    def start_or_follow(
+        self, keys: Keys, source: Source, position: Position, *, after_view: bool
+    ) -> Follower:
+        """With `after_view`, a source that is started in a request waits for that to succeed."""
+        check_source(source)
         try:
-            self._sources.spawn("producer", work)
-        except RuntimeError as error:  # out of threads
-            producer.stop(Phase.FAILED)
-            raise LimitExceeded(producer.feed.keys.stream_id, str(error)) from None
+            follower = self.follow(keys, position) if position.past_start else None
+            if follower is None and self._feeds.local_producer(keys.stream_id):  # which needs no Redis
+                follower = self._follow_instead(keys, None)
+            while follower is None:
+                surroundings, began = Surroundings(), time.monotonic()
+                try:
+                    claimed = self._outbox.claim(keys, "new", may_idle=False)
+                except (LimitExceeded, BackendUnavailable) as refusal:
+                    # A full process or a full Redis can still follow. A silent Redis is not asked twice.
+                    if time.monotonic() - began >= self.services.options.io_timeout:
+                        raise
+                    self._outbox.withdrawals.send_and_wait(keys.stream_id)
+                    follower = self._follow_instead(keys, refusal)
+                else:
+                    if isinstance(claimed, Producer):
+                        return self._run(claimed, source, surroundings, after_view)
+                    follower = self._follow_instead(keys, None)
+        except Error as error:
+            # A retry with a closed generator would store an empty answer as done.
+            if not isinstance(error, BackendUnavailable | LimitExceeded):
+                discard(source)
+            raise
+        discard(source)
+        return follower
 
-    def announce(self, producer: Producer) -> None:
-        if wait_until := self.setting.options.wait_until:
-            try:
-                wait_until(producer.promise())
-            except Exception:
-                logger.exception("wait_until failed")
+    def create(self, keys: Keys, source: Source, *, after_view: bool) -> Follower:
+        check_source(source)
+        surroundings = Surroundings()
+        claimed = self._outbox.claim(keys, "create", may_idle=False)
+        if isinstance(claimed, Phase):
+            discard(source)
+            raise _refusal(keys, claimed)
+        return self._run(claimed, source, surroundings, after_view)
 
-    def local_producer(self, stream_id: str, *, forgotten: bool = False) -> Producer | None:
-        shipment = self.outbox.latest.get(stream_id)
-        if shipment is None or (forgotten and not shipment.forgotten):
-            return None
-        let_go = shipment.producer.feed.ending in (Phase.PENDING, Phase.REPLACED, Phase.DELETED)
-        return None if let_go else shipment.producer
+    def writer(self, keys: Keys, mode: ClaimMode) -> StreamWriter:
+        claimed = self._outbox.claim(keys, mode, may_idle=True)
+        if isinstance(claimed, Phase):
+            raise _refusal(keys, claimed)
+        writer = StreamWriter(self.services, claimed)
+        self._announce(claimed)
+        return writer
 
-    def look_up(self, keys: Keys, position: Position) -> Page:
-        """Redis has the last word. Where it has none, a producer in this process speaks for its stream."""
-        by_units = bool(position.units and not position.offset)
+    def reserve(self, keys: Keys, timeout: float) -> None:
+        claim = self.store.claim(keys, "reserve", new_token(), b"", timeout)
+        if isinstance(claim, Phase):
+            raise StreamExists(keys.stream_id, f"it is {claim.state}")
+
+    def fail_reservation(self, keys: Keys, *, timed_out: bool) -> None:
+        """Fail the stream if it is pending. With `timed_out`, also if its producer is about to make it so."""
+        self.store.claim(keys, "time out" if timed_out else "fail", new_token(), b"", 0)
+
+    def cancel(self, keys: Keys) -> bool:
+        producer = self._feeds.local_producer(keys.stream_id)
         try:
-            page = self.store.read(keys, position.units if by_units else position.offset, utf16=by_units)
+            stopped = self.store.cancel(keys)
         except BackendUnavailable:
-            if not (producer := self.local_producer(keys.stream_id)):
+            if producer is None:
                 raise
-        else:
-            producer = self.local_producer(keys.stream_id, forgotten=page.phase is not Phase.UNKNOWN)
-            if not producer or page.life not in ("", producer.feed.life) or page.phase is Phase.DELETED:
-                return page
-        return Page(Phase.RUNNING, producer.feed.life, 0, producer.replaced, True, 0, 0, [])
+            stopped = False
+        # A producer here can be stopped even when Redis is down or has forgotten it.
+        return bool(producer and producer.stop(Phase.CANCELLED)) or stopped
 
-    def join(self, keys: Keys, page: Page, bell: Bell) -> Feed:
-        producer = self.local_producer(keys.stream_id)
-        if producer and producer.feed.life == page.life and page.phase is not Phase.PENDING:
-            feed = producer.feed
-        elif page.phase.live:
-            feed = self._feeds.join(keys, page.life, page.length, bell)
-            try:
-                self._watchdog.watch()
-            except BaseException:  # killed while the timer started
-                feed.bells.discard(bell)
-                raise
-        else:
-            feed = Feed(keys, page.life, page.length)
-            feed.finish(page.phase)
-        feed.bells.add(bell)
-        return feed
+    def delete(self, keys: Keys) -> None:
+        producer = self._outbox.latest.get(keys.stream_id)
+        self.store.delete(keys)
+        if producer:
+            producer.notice(Phase.DELETED)  # Redis does not tell a producer that it has forgotten
 
     def stats(self) -> Stats:
-        producers = [shipment.producer for shipment in list(self.outbox.shipments.values())]
+        producers, monitor = list(self._outbox.producers.values()), self.services.monitor
         return Stats(
             producers=len(producers),
-            readers=len(self.readers),
+            readers=len(self._feeds.readers),
             subscriptions=len(self._feeds.by_channel),
-            unsent_characters=sum(producer.feed.end - producer.stored for producer in producers),
-            redis_down=self.setting.monitor.redis_down,
-            **self.setting.monitor.counters,
+            unsent_characters=sum(producer.feed.end - producer.state.stored for producer in producers),
+            redis_down=monitor.redis_down,
+            **monitor.counters,
         )
 
     def close(self, timeout: float) -> None:
+        outbox, services = self._outbox, self.services
         try:
-            self.outbox.progress.wait_for(lambda: not self.outbox.shipments, timeout)
+            self._wait_for_producers(timeout)
         finally:  # also on a second Ctrl-C
-            self.outbox.abandon()
-            self.outbox.close()
-            self.outbox.progress.wait_for(lambda: not self.outbox.shipments, self.setting.options.io_timeout)
-        cleanup = _LAST_WORDS if timeout or _shutdown.under_gunicorn() else _LAST_WORDS / 5
-        self._sources.wait(self.outbox.settled_at + cleanup - time.monotonic())
-        for feed in self._feeds.prune():
-            feed.finish(Phase.UNREACHABLE, cause=RuntimeError("its context was closed"))
-        self._feeds.prune()
-        self._watchdog.close()
-        self.setting.crew.wait(_LAST_WORDS)
-        self._commands.close()
+            outbox.abandon()
+            outbox.close()
+            outbox.emptied.wait_for(outbox.only_failing, services.options.io_timeout)
+            outbox.give_up_failing()
+        cleanup_time = _CLEANUP_TIME if timeout > 0 or _shutdown.under_gunicorn() else _CLEANUP_TIME / 5
+        services.user_threads.wait(outbox.removed_at + cleanup_time - time.monotonic())
+        self._feeds.close()
+        self._pacer.close()
+        self.store.client.close()
+        services.shared_threads.wait(_CLEANUP_TIME)
 
     def finish_at_exit(self, since: float, limit: float, *, final: bool) -> None:
-        if not self.setting.runtime.alive:
+        if not self.services.runtime.alive:
             return
-        timeout = since + min(limit, self.setting.options.shutdown_timeout) - time.monotonic()
-        owners = set(self.outbox.shipments)
+        timeout = since + min(limit, self.services.options.shutdown_timeout) - time.monotonic()
+        owners = set(self._outbox.producers)
         if owners and owners <= self._waited_for:
             timeout = 0
         self._waited_for = owners
         if final:
             self.close(timeout)
         else:
-            self.outbox.progress.wait_for(lambda: not self.outbox.shipments, timeout)
+            self._wait_for_producers(timeout)
 
-    def _hear(self, messages: list[bytes]) -> None:
-        self._feeds.hear(messages)
+    def _wait_for_producers(self, timeout: float) -> None:
+        self._outbox.emptied.wait_for(lambda: not self._outbox.producers, timeout)
 
-    def _subscribed(self, channels: list[bytes]) -> None:
-        if self.outbox.inbox in channels:
-            self.outbox.inbox_opened()
-        self._watchdog.check_now([feed for name in channels for feed in self._feeds.by_channel.get(name, ())])
+    def _follow_instead(self, keys: Keys, refusal: Error | None) -> Follower | None:
+        """Follow an id that seemed taken. None means that it was deleted since, and can be claimed."""
+        try:
+            return self.follow(keys, Position())
+        except StreamNotFound:
+            if refusal:
+                raise refusal from None
+            return None
+
+    def _run(
+        self, producer: Producer, source: Source, surroundings: Surroundings, after_view: bool
+    ) -> Follower:
+        try:
+            if after_view:
+                surroundings.wait_for_view(partial(self._withdraw, producer))
+                producer.gate = surroundings.gate
+            follower = Follower(self._feeds, producer.keys, Position(), producer.feed)
+            work = partial(drain, self.services.runtime, producer, source, surroundings)
+            self.services.user_threads.spawn("source", work)
+        except BaseException as error:
+            self._withdraw(producer)
+            if isinstance(error, RuntimeError):  # out of threads
+                raise LimitExceeded(producer.keys.stream_id, str(error)) from None
+            raise
+        self._announce(producer)
+        return follower
+
+    def _withdraw(self, producer: Producer) -> None:
+        """Free the id of a source that has not run."""
+        producer.stop(Phase.UNREACHABLE)
+        producer.wait_until_settled(self.services.options.io_timeout)
+
+    def _announce(self, producer: Producer) -> None:
+        if not (wait_until := self.services.options.wait_until):
+            return
+        future: Future[StreamState] = Future()
+        future.set_running_or_notify_cancel()
+
+        def resolve() -> None:
+            assert producer.state.outcome
+            future.set_result(producer.state.outcome.as_ending)  # which calls users' callbacks
+
+        producer.when_settled(partial(self.services.user_threads.spawn_soon, resolve))
+        try:
+            wait_until(future)
+        except Exception:
+            logger.exception("wait_until failed")
+
+
+def _refusal(keys: Keys, phase: Phase) -> Error:
+    if phase.state in (StreamState.CANCELLED, None):  # None: deleted
+        return StreamCancelled(keys.stream_id)
+    return StreamExists(keys.stream_id, f"it is {phase.state}")

@@ -5,11 +5,12 @@ segments is replaced whole. Text is added before the length or ending that speak
 looks at those first and at the text second.
 """
 
+import time
 from bisect import bisect_right
 from itertools import accumulate
 from operator import itemgetter
 
-from ._runtime import Bell
+from ._runtime import Wakeup
 from ._states import Phase
 from ._storage.batches import BATCH_CHARACTERS
 from ._storage.keys import Keys
@@ -21,20 +22,21 @@ _start = itemgetter(0)
 
 
 class Feed:
+    """Text in segments, each with the offset at which it starts; and the ending, once there is one."""
+
     __slots__ = (
         "awaited",
-        "bells",
         "cause",
         "end",
         "ending",
         "full_at",
-        "heard",
-        "joined",
         "keys",
         "life",
         "logged",
         "segments",
         "tail",
+        "wakeups",
+        "woken_at",
     )
 
     def __init__(self, keys: Keys, life: str, start: int = 0) -> None:
@@ -47,11 +49,16 @@ class Feed:
         self.logged = start  # text before this offset is in Redis, if no segment has it
         self.ending: Phase | None = None
         self.cause: BaseException | None = None
-        self.joined = self.heard = 0.0  # when Redis first, and last, spoke of this stream
-        self.bells: set[Bell] = set()
-        self.awaited = False
+        self.wakeups: set[Wakeup] = set()
+        self.awaited = False  # a reader has looked since the last wake-up was arranged
+        self.woken_at = 0.0
 
-    def turn(self, needed_from: int) -> None:
+    @property
+    def oldest(self) -> int:
+        """Where the text in memory starts."""
+        return self.segments[0][0]
+
+    def start_segment(self, needed_from: int) -> None:
         """Begin a segment, and forget old ones that end before `needed_from`."""
         tail: list[str] = []
         segments: tuple[tuple[int, list[str]], ...] = (*self.segments, (self.end, tail))
@@ -65,7 +72,7 @@ class Feed:
         self.segments, self.tail = segments, tail
         self.full_at = self.end + BATCH_CHARACTERS
 
-    def jump(self, offset: int) -> None:
+    def skip_to(self, offset: int) -> None:
         """Carry on at `offset`, and leave what lies before it to the log."""
         self.logged = max(self.logged, offset)
         tail: list[str] = []
@@ -80,12 +87,12 @@ class Feed:
             self.wake()
 
     def wake(self) -> None:
-        self.awaited = False
-        for bell in tuple(self.bells):
-            bell.ring()
+        self.awaited, self.woken_at = False, time.monotonic()
+        for wakeup in tuple(self.wakeups):
+            wakeup.set()
 
 
-class Tap:
+class FeedCursor:
     """A place in a feed. It holds on to one segment at most, however far behind it falls."""
 
     __slots__ = ("_chunks", "_feed", "_index")

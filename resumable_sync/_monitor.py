@@ -5,7 +5,7 @@ from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ._runtime import Crew, short_lock
+from ._runtime import ThreadGroup, short_lock
 
 logger = logging.getLogger("resumable_sync")
 
@@ -38,7 +38,7 @@ class Stats:
 class Monitor:
     """Counts and logs for one context in one process. Any thread may call it, and no call waits."""
 
-    def __init__(self, threads: Crew) -> None:
+    def __init__(self, threads: ThreadGroup) -> None:
         self._threads = threads
         self._records: deque[logging.LogRecord] = deque(maxlen=_MOST_WAITING_RECORDS)
         self._logging = False

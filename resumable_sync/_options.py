@@ -26,6 +26,8 @@ class OptionArguments(TypedDict, total=False):
     watchdog_interval: Seconds
     shutdown_timeout: Seconds
     idle_timeout: Seconds | None
+    redis_timeout: Seconds | None
+    batch_interval: Seconds | None
     max_stream_size: int | str
     max_producers: int | str
     wait_until: WaitUntil | None
@@ -40,23 +42,26 @@ class Options:
     watchdog_interval: float = 2
     shutdown_timeout: float = 25
     idle_timeout: float | None = 3600
+    redis_timeout: float | None = None
+    batch_interval: float | None = None
     max_stream_size: int = 64 * 2**20
     max_producers: int = 10_000
     wait_until: WaitUntil | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, object]) -> Self:
+    def parse(cls, given: Mapping[str, object], url_timeout: float | None) -> Self:
         for name in given.keys() - _PARSERS.keys():
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(_PARSERS)}")
         values: dict[str, Any] = {field.name: field.default for field in fields(cls)}
         values |= {name: _PARSERS[name](name, value) for name, value in given.items()}
         values["sentinel_ttl"] = max(values["sentinel_ttl"], values["retention"])
+        values["redis_timeout"] = values["redis_timeout"] or url_timeout
         return cls(**values)
 
     @property
     def io_timeout(self) -> float:
-        """How long Redis may stay silent: short enough to replace a dead connection within a lease."""
-        return min(2.0, max(0.5, self.lease / 4))
+        """How long Redis may stay silent. By default, a dead connection is replaced within a lease."""
+        return self.redis_timeout or min(2.0, max(0.5, self.lease / 4))
 
 
 def settings_to_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,6 +136,8 @@ _PARSERS: dict[str, Callable[[str, object], Any]] = {
     "watchdog_interval": seconds,
     "shutdown_timeout": lambda name, value: seconds(name, value, least=0),
     "idle_timeout": _optional_seconds,
+    "redis_timeout": _optional_seconds,
+    "batch_interval": _optional_seconds,
     "max_stream_size": count,
     "max_producers": count,
     "wait_until": _callback,

@@ -28,10 +28,10 @@ def short_lock() -> AbstractContextManager[object]:
     return _thread.RLock()
 
 
-class Bell(Protocol):
-    """Wakes one waiter. A ring is kept until the next wait; a wait may also return for no reason."""
+class Wakeup(Protocol):
+    """Wakes one waiter. A `set` is kept until the next wait; a wait may also return for no reason."""
 
-    def ring(self) -> None:
+    def set(self) -> None:
         """Never blocks and takes no lock, so a finalizer may call it."""
 
     def wait_until(self, deadline: float | None) -> None:
@@ -53,11 +53,12 @@ class Runtime:
         """False in a forked child. A hook would not do: servers such as uWSGI fork in C, and run none."""
         return os.getpid() == self.pid
 
-    def spawn(self, name: str, work: Callable[[], object]) -> None:
+    def spawn(self, name: str, work: Callable[[], object], *, shared: bool = False) -> None:
+        """`shared` work uses the process's connections. Raises RuntimeError if no thread can be had."""
         threading.Thread(target=work, name=f"resumable-sync-{name}", daemon=True).start()
 
-    def bell(self) -> Bell:
-        return _ThreadBell(self._allocate())
+    def wakeup(self) -> Wakeup:
+        return _ThreadWakeup(self._allocate())
 
     def pace(self) -> None:
         """Give others their turn. A loop that may never block calls this once the time is past `pace_at`."""
@@ -70,27 +71,27 @@ class Runtime:
 
     def park(self) -> NoReturn:
         """Stop for good without unwinding: the parent process runs the `finally` blocks."""
-        _parked.append(bell := self.bell())
+        _parked.append(wakeup := self.wakeup())
         while True:
-            bell.wait_until(None)
+            wakeup.wait_until(None)
 
 
-class _ThreadBell:
-    __slots__ = ("_silent",)
+class _ThreadWakeup:
+    __slots__ = ("_lock",)
 
     def __init__(self, lock: threading.Lock) -> None:
-        self._silent = lock
+        self._lock = lock
         lock.acquire()
 
-    def ring(self) -> None:
-        if self._silent.locked():
-            try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of a ring)
-                self._silent.release()
-            except RuntimeError:  # another thread rang first
+    def set(self) -> None:
+        if self._lock.locked():
+            try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this method)
+                self._lock.release()
+            except RuntimeError:  # another thread set it first
                 pass
 
     def wait_until(self, deadline: float | None) -> None:
-        self._silent.acquire(True, -1 if deadline is None else max(deadline - time.monotonic(), 0))
+        self._lock.acquire(True, -1 if deadline is None else max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         pass
@@ -111,12 +112,25 @@ class _GeventRuntime(Runtime):
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
         self.pace_at, self._caller = 0.0, 0
+        pid = self.pid
 
-    def spawn(self, name: str, work: Callable[[], object]) -> None:
-        self.gevent.spawn(work)
+        class SharedGreenlet(gevent.Greenlet):  # type: ignore[type-arg]
+            """Greenlets outlive a fork. Woken in the child, this one would read the parent's socket."""
 
-    def bell(self) -> Bell:
-        return _GreenBell(self)
+            def switch(self, *args: Any) -> Any:
+                return super().switch(*args) if os.getpid() == pid else self.throw()
+
+        self._shared_greenlet: Any = SharedGreenlet
+
+    def spawn(self, name: str, work: Callable[[], object], *, shared: bool = False) -> None:
+        spawn = self._shared_greenlet.spawn if shared else self.gevent.spawn
+        if self.native_thread() == self.home:
+            spawn(work)
+        else:
+            self.hub.loop.run_callback_threadsafe(spawn, work)
+
+    def wakeup(self) -> Wakeup:
+        return _GreenWakeup(self)
 
     def pace(self) -> None:
         if self.native_thread() != self.home:
@@ -140,40 +154,40 @@ class _GeventRuntime(Runtime):
             self.hub.handle_system_error(type(error), error, error.__traceback__)
 
 
-class _GreenBell:
-    __slots__ = ("_alarm", "_alarm_at", "_loop", "_rung", "_runtime", "_switch", "_waiter", "_waiting")
+class _GreenWakeup:
+    __slots__ = ("_is_set", "_loop", "_runtime", "_switch", "_timer", "_timer_at", "_waiter", "_waiting")
 
     def __init__(self, runtime: _GeventRuntime) -> None:
         self._runtime = runtime
         self._loop = runtime.hub.loop
         self._waiter = runtime.new_waiter(runtime.hub)
         self._switch = self._waiter.switch
-        self._rung = self._waiting = False
-        self._alarm: Any = None
-        self._alarm_at = math.inf
+        self._is_set = self._waiting = False
+        self._timer: Any = None
+        self._timer_at = math.inf
 
-    def ring(self) -> None:
+    def set(self) -> None:
         runtime = self._runtime
         if runtime.native_thread() != runtime.home:
-            self._loop.run_callback_threadsafe(self.ring)
+            self._loop.run_callback_threadsafe(self.set)
         elif self._waiting:
             self._waiting = False
             self._loop.run_callback(self._switch, None)
         else:
-            self._rung = True
+            self._is_set = True
 
     def wait_until(self, deadline: float | None) -> None:
         runtime = self._runtime
-        if self._rung:
-            self._rung = False
+        if self._is_set:
+            self._is_set = False
         elif runtime.native_thread() != runtime.home:  # a writer that was handed to the pool
             time.sleep(_TIME_SLICE)
         else:
-            # An earlier alarm is left running: waking once for nothing beats a new timer for each chunk.
-            if deadline is not None and deadline < self._alarm_at:
+            # An earlier timer is left running: waking once for nothing beats a new timer for each chunk.
+            if deadline is not None and deadline < self._timer_at:
                 self.close()
-                self._alarm, self._alarm_at = self._loop.timer(max(deadline - time.monotonic(), 0)), deadline
-                self._alarm.start(self._go_off, update=True)
+                self._timer, self._timer_at = self._loop.timer(max(deadline - time.monotonic(), 0)), deadline
+                self._timer.start(self._time_out, update=True)
             self._waiting = True
             try:
                 self._waiter.get()
@@ -181,49 +195,50 @@ class _GreenBell:
                 self._waiting = False
                 self._waiter.clear()
 
-    def _go_off(self) -> None:
+    def _time_out(self) -> None:
         self.close()
-        self.ring()
+        self.set()
 
     def close(self) -> None:
-        if self._alarm is not None and self._runtime.native_thread() == self._runtime.home:
-            alarm, self._alarm, self._alarm_at = self._alarm, None, math.inf
-            alarm.close()
+        if self._timer is not None and self._runtime.native_thread() == self._runtime.home:
+            timer, self._timer, self._timer_at = self._timer, None, math.inf
+            timer.close()
 
 
-class Signal:
+class Condition:
     """Lets any number of callers wait for a condition, with no lock."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._bells: set[Bell] = set()
+        self._wakeups: set[Wakeup] = set()
 
     def notify(self) -> None:
-        for bell in tuple(self._bells):
-            bell.ring()
+        for wakeup in tuple(self._wakeups):
+            wakeup.set()
 
     def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        bell = self._runtime.bell()
+        wakeup = self._runtime.wakeup()
         try:
-            self._bells.add(bell)
+            self._wakeups.add(wakeup)
             while not condition():
                 if time.monotonic() >= deadline:
                     return False
-                bell.wait_until(deadline)
+                wakeup.wait_until(deadline)
             return True
         finally:
-            self._bells.discard(bell)
-            bell.close()
+            self._wakeups.discard(wakeup)
+            wakeup.close()
 
 
-class Crew:
-    """Background work that can be waited for."""
+class ThreadGroup:
+    """Threads or greenlets that can be waited for. Any thread may call it."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, *, shared: bool) -> None:
+        self._shared = shared
         self._runtime = runtime
         self._jobs: set[object] = set()
-        self._finished = Signal(runtime)
+        self._finished = Condition(runtime)
         self._postponed: deque[Callable[[], object]] = deque()
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
@@ -236,7 +251,7 @@ class Crew:
 
         self._jobs.add(ticket := object())
         try:
-            self._runtime.spawn(name, job)
+            self._runtime.spawn(name, job, shared=self._shared)
         except RuntimeError:  # out of threads
             self._jobs.discard(ticket)
             raise

@@ -27,7 +27,7 @@ class Phase(StrEnum):
     DELETED = "deleted"
     REPLACED = "replaced"  # another life has begun
     UNKNOWN = "unknown"
-    UNREACHABLE = "unreachable"  # never stored: Redis gave no answer, so try again
+    UNREACHABLE = "unreachable"  # never stored: Redis gave no answer or a claim was withdrawn, so try again
 
     @property
     def live(self) -> bool:
@@ -39,3 +39,10 @@ class Phase(StrEnum):
         if self in (Phase.UNKNOWN, Phase.DELETED):
             return None
         return StreamState.CANCELLED if self is Phase.STOPPING else StreamState(self.value)
+
+    @property
+    def as_ending(self) -> StreamState:
+        """A producer's outcome, in public words."""
+        if self in (Phase.DELETED, Phase.UNREACHABLE):
+            return StreamState.CANCELLED
+        return StreamState.LOST if self is Phase.REPLACED else StreamState(self.value)

@@ -11,7 +11,7 @@ from celery import Celery, current_task, shared_task, signals, uuid
 from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
 from celery.utils.time import maybe_make_aware
 
-from ._context import ResumableStreamContext
+from ._context import ResumableStreamContext, engine_of
 from ._errors import BackendUnavailable, StreamCancelled, StreamExists, StreamSuperseded
 from ._options import Seconds, seconds
 from ._producing.writer import StreamWriter
@@ -76,7 +76,8 @@ class _Attempt:
 
     def drain(self, chunks: _Chunks) -> Any:
         try:
-            self.writer = writer = self.task.stream_context()._writer(self.task.request.id, "deliver")
+            engine = engine_of(self.task.stream_context())
+            self.writer = writer = engine.writer(engine.keys(self.task.request.id), "deliver")
             with closing(chunks):
                 while True:
                     try:
@@ -213,7 +214,8 @@ def _fail_if_pending(sender: Any, task_id: str, exception: BaseException, **_: o
     timed_out = isinstance(exception, TimeLimitExceeded)  # which is told before the task is killed
     if _streams(sender) and not (timed_out and _comes_again(sender, exception)):
         with suppress(BackendUnavailable):
-            sender.stream_context()._fail_reservation(task_id, timed_out)
+            engine = engine_of(sender.stream_context())
+            engine.fail_reservation(engine.keys(task_id), timed_out=timed_out)
 
 
 @signals.task_revoked.connect

@@ -1,94 +1,128 @@
-"""The feeds of streams that are produced elsewhere: one each, however many readers it has."""
+"""Finds a reader's feed: its producer's own in this process, or one that Redis's messages fill."""
 
 import threading
 import time
-from collections.abc import Callable
 
-from .._feed import SEGMENT_CHUNKS, Feed
-from .._runtime import Bell, short_lock
+from .._errors import BackendUnavailable
+from .._feed import Feed
+from .._pacer import Pacer
+from .._producing.outbox import Outbox
+from .._producing.producer import Producer
+from .._producing.state import Mode
+from .._runtime import Wakeup
+from .._services import Services
 from .._states import Phase
 from .._storage import batches
 from .._storage.keys import Keys
-from .._storage.transport import Channels, Setting
+from .._storage.listener import Listener
+from .._storage.store import Page, Store
+from .._surroundings.gate import Gate
+from .positions import Position
+from .remote import RemoteFeed
+from .watchdog import Watchdog
 
 
 class Feeds:
-    def __init__(
-        self, setting: Setting, channels: Channels | None, notice: Callable[[str, Phase], None]
-    ) -> None:
-        self.by_life: dict[str, Feed] = {}
-        self.by_channel: dict[bytes, list[Feed]] = {}
-        self._monitor = setting.monitor
-        self._channels = channels
-        self._notice = notice
+    """Any thread may call it. A stream that is produced elsewhere has one feed, however many read it."""
+
+    def __init__(self, services: Services, store: Store, listener: Listener | None, outbox: Outbox) -> None:
+        self.services = services
+        self.store = store
+        self.pacer: Pacer = outbox.pacer
+        self.readers: set[Wakeup] = set()
+        self.by_channel: dict[bytes, list[RemoteFeed]] = {}
+        self._by_life: dict[str, RemoteFeed] = {}
+        self._listener = listener
+        self._outbox = outbox
+        self._watchdog = Watchdog(services, store, self._prune, polling=listener is None)
         self._membership = threading.Lock()  # never taken by a reader's close, which a finalizer may call
-        self._adding = short_lock()
 
-    def join(self, keys: Keys, life: str, length: int, bell: Bell) -> Feed:
+    def local_producer(self, stream_id: str) -> Producer | None:
+        producer = self._outbox.latest.get(stream_id)
+        let_go = producer and producer.feed.ending in (
+            Phase.PENDING,
+            Phase.REPLACED,
+            Phase.DELETED,
+            Phase.UNREACHABLE,
+        )
+        return None if let_go else producer
+
+    def own_gate(self, keys: Keys) -> Gate | None:
+        """The gate that holds the stream's source back until the calling view is over, if there is one."""
+        producer = self._outbox.latest.get(keys.stream_id)
+        gate = producer.gate if producer else None
+        return gate if gate and gate.thread == threading.get_ident() else None
+
+    def look_up(self, keys: Keys, position: Position) -> Page:
+        """Redis has the last word. Where it has none, a producer in this process speaks for its stream."""
+        by_units = bool(position.units and not position.offset)
+        try:
+            page = self.store.read(keys, position.units if by_units else position.offset, utf16=by_units)
+        except BackendUnavailable:
+            if not (producer := self.local_producer(keys.stream_id)):
+                raise
+        else:
+            producer = self.local_producer(keys.stream_id)
+            given_up = producer and producer.state.mode is Mode.FORGOTTEN and page.life == producer.feed.life
+            if not producer or not (given_up or page.phase is Phase.UNKNOWN):
+                return page
+        return Page(Phase.RUNNING, producer.feed.life, replaced=producer.replaced)
+
+    def join(self, keys: Keys, page: Page, wakeup: Wakeup) -> Feed:
+        """The feed that goes on from this page. It sets `wakeup` when it changes."""
+        producer = self.local_producer(keys.stream_id)
+        if producer and producer.feed.life == page.life and page.phase is not Phase.PENDING:
+            producer.feed.wakeups.add(wakeup)
+            return producer.feed
+        if not page.phase.live:
+            feed = Feed(keys, page.life, page.length)
+            feed.finish(page.phase)
+            return feed
         with self._membership:
-            feed = self.by_life.get(life)
-            if feed is None or feed.ending:
-                feed = self.by_life[life] = Feed(keys, life, length)
-                feed.joined = feed.heard = time.monotonic()
-                self.by_channel.setdefault(keys.log, []).append(feed)
-                if self._channels:
-                    self._channels.add(keys.log)  # its confirmation has the watchdog look for what was missed
-            feed.bells.add(bell)
-        self.extend(feed, length)
-        return feed
+            remote = self._by_life.get(page.life)
+            if remote is None or remote.ending:
+                remote = self._by_life[page.life] = RemoteFeed(keys, page.life, page.length, time.monotonic())
+                self.by_channel.setdefault(keys.log, []).append(remote)
+                self._watchdog.watch(keys)
+                if self._listener:
+                    self._listener.add(keys.log, self)  # its confirmation has us look for what was missed
+            remote.wakeups.add(wakeup)
+        remote.extend(page.length)
+        return remote
 
-    def extend(self, feed: Feed, length: int) -> bool:
-        """Note that the log is `length` long. Returns whether that is news."""
-        with self._adding:
-            if length <= max(feed.end, feed.logged):
-                return False
-            feed.logged = length
-        feed.wake()
-        return True
+    def close(self) -> None:
+        for feed in self._prune():
+            feed.finish(Phase.UNREACHABLE, cause=RuntimeError("its context was closed"))
+        self._prune()
+        self._watchdog.close()
 
-    def prune(self) -> list[Feed]:
+    def on_message(self, message: bytes) -> None:
+        try:
+            life, start, end, kind, body = batches.parse(message)
+            # An unknown life is an old one, or another database's: channels ignore the number.
+            if feed := self._by_life.get(life):
+                last_heard, feed.heard = feed.heard, time.monotonic()
+                if feed.take_message(start, end, kind, body):
+                    self.services.monitor.count("repairs")
+                if feed.awaited:
+                    self.pacer.wake_readers(feed, last_heard if start else 0)
+        except ValueError:
+            pass  # not ours, or from a later release; the log has all that matters
+
+    def on_subscribed(self, channel: bytes) -> None:
+        for feed in tuple(self.by_channel.get(channel, ())):
+            self._watchdog.check(feed)
+
+    def _prune(self) -> list[RemoteFeed]:
         """Forget the feeds that have ended or have no readers, and return the rest."""
         with self._membership:
             for channel, feeds in list(self.by_channel.items()):
-                for feed in [feed for feed in feeds if feed.ending or not feed.bells]:
+                for feed in [feed for feed in feeds if feed.ending or not feed.wakeups]:
                     feeds.remove(feed)
-                    if self.by_life.get(feed.life) is feed:
-                        del self.by_life[feed.life]
+                    if self._by_life.get(feed.life) is feed:
+                        del self._by_life[feed.life]
                 if not feeds:
                     del self.by_channel[channel]
-                    if self._channels:
-                        self._channels.remove(channel)
-            return list(self.by_life.values())
-
-    def hear(self, messages: list[bytes]) -> None:
-        now = time.monotonic()
-        with self._adding:
-            for message in messages:
-                try:
-                    life, start, end, kind, body = batches.parse(message)
-                    # An unknown life is an old one, or another database's: channels ignore the number.
-                    if feed := self.by_life.get(life):
-                        feed.heard = now
-                        self._apply(feed, start, end, kind, body)
-                    elif kind == batches.NOTICE:
-                        self._notice(life, Phase(body))
-                except ValueError:
-                    pass  # not ours, or from a later release; the log has all that matters
-
-    def _apply(self, feed: Feed, start: int, end: int, kind: str, body: str) -> None:
-        if kind == batches.ENDING:
-            feed.finish(Phase(body), end)
-        elif end > feed.end and not feed.ending:
-            if kind in batches.WHOLE:
-                if start != feed.end:
-                    if start > max(feed.end, feed.logged):
-                        self._monitor.count("repairs")
-                    feed.jump(start)
-                elif end > feed.full_at or len(feed.tail) >= SEGMENT_CHUNKS:
-                    feed.turn(needed_from=end)
-                feed.end = end
-                feed.tail += batches.chunks_of(kind, body)
-            else:  # only a length, or part of a long chunk: readers turn to the log
-                feed.jump(end)
-            if feed.awaited:
-                feed.wake()
+                    if self._listener:
+                        self._listener.remove(channel)
+            return list(self._by_life.values())

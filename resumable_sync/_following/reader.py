@@ -5,8 +5,7 @@ from operator import length_hint
 from types import TracebackType
 from typing import Any, Self
 
-from .positions import Position
-from .track import Track
+from .follower import Follower
 
 
 class StreamReader(Generator[str, None, None]):
@@ -15,10 +14,10 @@ class StreamReader(Generator[str, None, None]):
     It ends cleanly only after the whole text of a done stream. Closing it never stops the producer.
     """
 
-    __slots__ = ("__weakref__", "_ahead", "_batch", "_counted", "_track", "_uncounted")
+    __slots__ = ("__weakref__", "_ahead", "_batch", "_counted", "_follower", "_uncounted")
 
-    def __init__(self, track: Track) -> None:
-        self._track = track
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
         # The offset is worked out only when asked for: most readers never ask.
         self._batch: list[str] = []
         self._ahead = iter(self._batch)
@@ -34,18 +33,17 @@ class StreamReader(Generator[str, None, None]):
             else:
                 self._uncounted = sum(map(len, batch[passed:]))
             self._counted = passed
-        return self._track.offset - self._uncounted
+        return self._follower.state.offset - self._uncounted
 
     @property
     def cursor(self) -> str:
         """Where this reader stands, for `resume_existing_stream(after=...)`. Opaque and URL-safe."""
-        track = self._track
-        return (Position(track.life, self.offset) if track.begun else track.start).cursor
+        return self._follower.state.position_at(self.offset).cursor
 
     def __next__(self) -> str:
         for chunk in self._ahead:
             return chunk
-        chunks = self._track.pull()
+        chunks = self._follower.pull()
         if chunks is None:
             raise StopIteration
         self._batch, self._ahead, self._counted = chunks, iter(chunks), 0
@@ -59,9 +57,9 @@ class StreamReader(Generator[str, None, None]):
         return super().throw(typ, val, tb)
 
     def close(self) -> None:
-        self._uncounted = self._track.offset - self.offset
+        self._uncounted = self._follower.state.offset - self.offset
         self._batch, self._ahead = [], iter(())
-        self._track.close()
+        self._follower.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,146 +1,249 @@
-"""The producing end of a stream, as far as memory goes. It never calls Redis."""
+"""The producing end of one stream: takes chunks into memory, and carries out what its state decides."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from os import getpid
+from typing import TYPE_CHECKING, Any
 
 from .._errors import LimitExceeded
 from .._feed import SEGMENT_CHUNKS, WINDOW_SEGMENTS, Feed
-from .._monitor import logger
-from .._runtime import Signal, short_lock
-from .._states import Phase, StreamState
+from .._runtime import Condition, short_lock
+from .._states import Phase
+from .._storage import scripts
 from .._storage.batches import BATCH_CHARACTERS
 from .._storage.keys import Keys
-from .._storage.transport import Setting
+from .._storage.store import Claim, new_token
 from .._surroundings.gate import Gate
+from .state import Answer, Change, LogAt, Mode, ProducerState
+
+if TYPE_CHECKING:
+    from .outbox import Outbox
 
 _BACKLOG_SEGMENTS = 2 * WINDOW_SEGMENTS
-_VOID_STATES = {
-    Phase.DELETED: StreamState.CANCELLED,
-    Phase.REPLACED: StreamState.LOST,
-    Phase.UNREACHABLE: StreamState.CANCELLED,
-}
+_CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
 
 
 class Producer:
-    def __init__(self, setting: Setting, keys: Keys, progress: Signal, post: Callable[[bool], None]) -> None:
+    """Any thread may call it. Its lock guards `state` and the feed's text, which nobody else changes.
+
+    It is also a job for a sender, whose thread calls `prepare`, `receive` and `fail`.
+    """
+
+    script = scripts.APPEND
+
+    def __init__(self, outbox: "Outbox", keys: Keys) -> None:
+        services = outbox.services
+        self.keys = keys
+        self.owner = new_token()
         self.feed = Feed(keys, "")
-        self.replaced = False
-        self.stored = 0  # Redis has confirmed the text up to here
-        self.cut_off = False  # Redis is down or has forgotten the stream: do not wait for it
-        self.queued = False  # the outbox knows that there is text to send
-        self.active = True  # the source has yielded since the outbox last looked
-        self.stopping: Phase | None = None  # the ending to store; no text is taken after it is set
+        self.state = ProducerState(self.owner, self.feed, services.options.lease)
+        self.replaced = False  # an earlier life of the id may have shown text
         self.cause: BaseException | None = None
-        self.span = 0.0  # how long a release keeps the stream pending
-        self.flushed = False  # send soon, followed or not
-        self._outcome: StreamState | None = None
-        self._future: Future[StreamState] | None = None
-        self.post = post
         self.gate: Gate | None = None
-        self._callbacks = setting.callbacks
-        self._runtime = setting.runtime
-        self._max_size = setting.options.max_stream_size
-        self._room_until = min(self.feed.full_at, self._max_size)
-        self._progress = progress
+        self.active = True  # the source has yielded since the outbox last looked
+        self.settled = False  # there is an outcome, and the outbox has let go
+        self._outbox = outbox
+        self._services = services
+        self._queued = False  # the outbox knows that there is text to send
+        self._flushed = False
+        self._room_until = min(self.feed.full_at, services.options.max_stream_size)
+        self._when_settled: list[Callable[[], object]] | None = []
+        self._progress = Condition(services.runtime)
         self._lock = short_lock()
 
-    def pour(self, chunks: Iterable[str]) -> bool:
-        """Add the chunks as they come. Returns False at the first that is refused: the stream is stopping."""
-        feed, lock, runtime, clock = self.feed, self._lock, self._runtime, time.monotonic
+    def add(self, chunks: Iterable[str]) -> bool:
+        """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
+        feed, state, lock, clock = self.feed, self.state, self._lock, time.monotonic
+        runtime = self._services.runtime
         for chunk in chunks:
             if type(chunk) is not str:
                 chunk = _plain(chunk)
             self.active = True
-            made_room = False
+            if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
+                return False
+            new_segment = False
             with lock:  # against `stop`: what a reader here is shown must be sent too
-                if self.stopping or not runtime.alive:
+                if state.ending:
                     return False
                 if chunk:
                     end = feed.end + len(chunk)
                     if end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS:
-                        self._make_room(end)
-                        made_room = True
+                        new_segment = self._make_room(end)
                     # In this order, a signal handler that raises cannot come between the two.
                     feed.end = end
                     feed.tail.append(chunk)
-            if feed.awaited:
-                feed.wake()
-            if made_room:
-                self._wait_for_redis()
-            if not self.queued:
-                self.queued = True
-                self.post(False)
+            if new_segment:
+                self._wait_for_room()
+            if feed.awaited and chunk:
+                self._outbox.pacer.wake_readers(feed, feed.woken_at)
+            if not self._queued and chunk:
+                self._queued = True
+                self._outbox.schedule(self, soon=state.followed)
             if clock() > runtime.pace_at:
                 runtime.pace()
         return True
 
+    def flush(self) -> None:
+        if not self._flushed and not self.state.failing_since:  # logging flushes after every line
+            self._flushed = True
+            self._outbox.schedule(self, soon=True)
+
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
         """Take no more text, and have `ending` stored after what there is. The first call wins."""
         with self._lock:
-            if self.stopping:
-                return False
-            self.cause, self.span = cause, span
-            self.stopping = ending
-        self.post(True)
-        return True
+            if self.state.ending is None:
+                self.cause = cause
+            first = self.state.stop(ending, span)
+        self._act()
+        return first
 
-    def fail(self, error: BaseException) -> None:
-        if self.stop(Phase.FAILED, error):
-            logger.error("Stream %r failed", self.feed.keys.stream_id, exc_info=error)
+    def claimed(self, claim: Claim) -> None:
+        self.replaced = claim.replaced
+        self._change(self.state.claimed, claim)
 
-    def flush(self) -> None:
-        if not self.flushed and not self.cut_off:  # logging flushes after every line
-            self.flushed = True
-            self.post(False)
+    def notice(self, phase: Phase) -> None:
+        self._change(self.state.notice, phase)
 
-    def settle(self, outcome: Phase) -> None:
+    def give_up(self) -> None:
+        """Stop trying to store the end."""
+        self._services.monitor.log(
+            logging.ERROR, "The end of stream %r could not be stored", self.keys.stream_id
+        )
+        self.feed.finish(self.state.ending or Phase.LOST, cause=self.cause)
+        self._change(self.state.conclude, Phase.LOST)
+
+    def renew(self) -> None:
         with self._lock:
-            self._outcome = state = _VOID_STATES.get(outcome) or StreamState(outcome.value)
-            future = self._future
-        self.post = lambda now: None  # ends a cycle, which would keep the text until a full collection
-        self.feed.finish(outcome, cause=self.cause if outcome is Phase.FAILED else None)
-        if future:
-            self._callbacks.spawn_soon(lambda: future.set_result(state))
+            self.state.renewal_due = True
+        self.send()
 
-    @property
-    def settled(self) -> bool:
-        """Whether the outbox is done with this stream."""
-        return self._outcome is not None
+    def send(self) -> None:
+        self._outbox.client.submit(self, urgent=self.state.renewal_due)
 
-    def promise(self) -> Future[StreamState]:
-        """A future that is done once the end is stored."""
-        future: Future[StreamState] = Future()
-        future.set_running_or_notify_cancel()
+    def when_settled(self, callback: Callable[[], object]) -> None:
+        """`callback` may be called on a shared thread, so it must not block."""
         with self._lock:
-            self._future, state = future, self._outcome
-        if state:
-            future.set_result(state)
-        return future
+            if self._when_settled is not None:
+                return self._when_settled.append(callback)
+        callback()
 
     def wait_until_settled(self, timeout: float) -> bool:
         return self._progress.wait_for(lambda: self.settled, timeout)
 
-    def _make_room(self, end: int) -> None:
-        feed = self.feed
-        if end > self._max_size:
-            raise LimitExceeded(feed.keys.stream_id, f"max_stream_size is {self._max_size} characters")
-        if feed.tail:
-            feed.turn(needed_from=self.stored)
-            self._room_until = min(feed.full_at, self._max_size)
+    def prepare(self) -> list[Change]:
+        with self._lock:
+            self._queued = self._flushed = False
+            return self.state.next_changes(always_publish=self._outbox.always_publish)
 
-    def _wait_for_redis(self) -> None:
-        if not self.cut_off:
-            self.post(True)
-        while not self._has_room():
-            self._progress.wait_for(self._has_room, 1)
+    def receive(self, answers: list[Any]) -> None:
+        state, outbox = self.state, self._outbox
+        with self._lock:
+            mode, resends, failing = state.mode, state.resends, state.failing_since
+            state.answered([answer if type(answer) is int else _parse(answer) for answer in answers])
+        if state.followed:
+            outbox.pacer.chunks += state.chunks_taken
+        if failing and not state.failing_since:
+            outbox.note_recovery(self)
+        if self in outbox.backlogs:
+            outbox.note_backlog(self, self._backlog_bytes())
+            self._progress.notify()
+        if state.resends > resends:
+            self._services.monitor.count("repairs")
+        if state.mode is Mode.FORGOTTEN and mode is not Mode.FORGOTTEN:
+            message = "Redis has lost or refused stream %r; only this process can still read it"
+            self._services.monitor.log(logging.ERROR, message, self.keys.stream_id)
+        self._act()
+        if state.stored < self.feed.end and not self._queued:
+            self._queued = True
+            outbox.schedule(self, soon=state.followed)
+
+    def fail(self, error: scripts.Unavailable) -> None:
+        with self._lock:
+            self.state.failed(time.monotonic())
+        if self.state.failing_since:
+            self._queued = True  # the outbox tries again in its own time
+            self._outbox.note_failure(self, error)
+        self._act(may_send=False)
+
+    def _change(self, transition: Callable[[Any], object], event: object) -> None:
+        with self._lock:
+            transition(event)
+        self._act()
+
+    def _act(self, *, may_send: bool = True) -> None:
+        """Do what the state now calls for. It is safe to call at any time, and from several threads."""
+        state = self.state
+        if state.in_a_hurry and may_send:
+            self.send()
+        if not state.ending or state.mode is Mode.CLAIMING:
+            return
+        callbacks = None
+        if state.outcome:
+            with self._lock:
+                callbacks, self._when_settled = self._when_settled, None
+            if callbacks is None:
+                return  # another thread is settling it
+            self._outbox.remove(self)  # first, so that a reader who has seen the end finds it in `stats`
+        if ending := state.ending_for_readers:
+            self.feed.finish(ending, cause=self.cause if ending is Phase.FAILED else None)
+        if callbacks is not None:
+            self.settled = True
+            for callback in callbacks:
+                callback()
+        self._progress.notify()
+
+    def _make_room(self, end: int) -> bool:
+        feed, state, limit = self.feed, self.state, self._services.options.max_stream_size
+        if end > limit:
+            raise LimitExceeded(self.keys.stream_id, f"max_stream_size is {limit} characters")
+        if not feed.tail:
+            return False
+        if (
+            state.mode is Mode.FORGOTTEN
+        ):  # the log cannot serve a slow reader, so keep all that there is room for
+            feed.start_segment(needed_from=end if self._outbox.short_of_memory(self) else 0)
+        else:
+            feed.start_segment(needed_from=state.stored)
+        self._room_until = min(feed.full_at, limit)
+        return True
+
+    def _wait_for_room(self) -> None:
+        self.feed.wake()
+        self._outbox.note_backlog(self, self._backlog_bytes())
+        if not self.state.failing_since:
+            self.send()
+        while not self._progress.wait_for(self._has_room, 0.25):
+            pass
 
     def _has_room(self) -> bool:
-        segments = self.feed.segments
-        crowded = segments[-1][0] - self.stored > _BACKLOG_SEGMENTS * BATCH_CHARACTERS or (
-            len(segments) > _BACKLOG_SEGMENTS and segments[-_BACKLOG_SEGMENTS][0] > self.stored
+        state, segments = self.state, self.feed.segments
+        if state.ending or state.mode is Mode.FORGOTTEN or not self._services.runtime.alive:
+            return True
+        if self._outbox.short_of_memory(self):
+            return False
+        crowded = segments[-1][0] - state.stored > _BACKLOG_SEGMENTS * BATCH_CHARACTERS or (
+            len(segments) > _BACKLOG_SEGMENTS and segments[-_BACKLOG_SEGMENTS][0] > state.stored
         )
-        return not crowded or self.cut_off or bool(self.stopping) or not self._runtime.alive
+        return not crowded or bool(state.failing_since)
+
+    def _backlog_bytes(self) -> int:
+        """An estimate of the memory that the unsent, full segments take."""
+        total, segments = 0, self.feed.segments
+        end = segments[-1][0]
+        for start, chunks in reversed(segments[:-1]):
+            if end <= self.state.stored:
+                break
+            total += (end - start) * (1 if chunks[-1].isascii() else 3) + len(chunks) * _CHUNK_BYTES
+            end = start
+        return total
+
+
+def _parse(answer: bytes) -> Answer:
+    if answer.startswith(b"@"):
+        return LogAt(answer[1:])
+    # Keys that something else has overwritten are no longer this stream's.
+    return Phase.UNKNOWN if answer.startswith(b"!") else Phase(answer.decode())
 
 
 def _plain(chunk: object) -> str:

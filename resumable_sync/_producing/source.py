@@ -53,21 +53,22 @@ def opened(make_stream: Source) -> Iterator[Iterator[str]]:
 
 def drain(runtime: Runtime, producer: Producer, make_stream: Source, surroundings: Surroundings) -> None:
     def work() -> None:
-        if producer.stopping:
+        if producer.state.ending:
             return discard(make_stream)
         try:
             with surroundings.entered():
                 try:
                     with opened(make_stream) as chunks:
-                        producer.pour(chunks)
+                        producer.add(chunks)
                         if not runtime.alive:
                             runtime.park()
                 except BaseException as error:
-                    if not producer.stopping:
+                    if not producer.state.ending:
                         surroundings.report(error)
                     raise
         except BaseException as error:
-            producer.fail(error)
+            if producer.stop(Phase.FAILED, error):
+                logger.error("Stream %r failed", producer.keys.stream_id, exc_info=error)
             runtime.pass_on_exit(error)
         else:
             producer.stop(Phase.DONE)

@@ -1,21 +1,22 @@
 """A producer for code that pushes text."""
 
+import logging
 from types import TracebackType
 from typing import Self
 
 from .._errors import LimitExceeded, ProducerLost, StreamCancelled, StreamSuperseded
 from .._monitor import logger
 from .._options import Seconds, seconds
+from .._services import Services
 from .._states import Phase
-from .._storage.transport import Setting
 from .producer import Producer
 
 
 class StreamWriter:
     """Pushes text into a stream, from any number of threads. Leaving its `with` block ends the stream."""
 
-    def __init__(self, setting: Setting, producer: Producer) -> None:
-        self._setting = setting
+    def __init__(self, services: Services, producer: Producer) -> None:
+        self._services = services
         self._producer = producer
 
     @property
@@ -31,10 +32,11 @@ class StreamWriter:
     def write(self, text: str) -> int:
         """Add one chunk, and return its length."""
         try:
-            if self._producer.pour((text,)):
+            if self._producer.add((text,)):
                 return len(text)
         except LimitExceeded as error:
-            self._producer.fail(error)
+            if self._producer.stop(Phase.FAILED, error):
+                self._services.monitor.log(logging.ERROR, "Stream %r failed", error.stream_id, error=error)
             raise
         raise self._refusal()
 
@@ -60,20 +62,22 @@ class StreamWriter:
             self._wait()
 
     def __del__(self) -> None:
-        if self._setting.runtime.alive:
+        if self._services.runtime.alive:
             self._producer.stop(Phase.LOST)  # or the outbox would renew its lease for ever
 
     @property
     def _phase(self) -> Phase | None:
-        return self._producer.feed.ending or self._producer.stopping
+        return self._producer.feed.ending or self._producer.state.ending
 
     def _wait(self) -> None:
-        if self._setting.runtime.alive and not self._producer.wait_until_settled(self._setting.options.lease):
-            stream_id = self._producer.feed.keys.stream_id
+        if self._services.runtime.alive and not self._producer.wait_until_settled(
+            self._services.options.lease
+        ):
+            stream_id = self._producer.keys.stream_id
             logger.warning("The end of stream %r is not stored yet; retrying in the background", stream_id)
 
     def _refusal(self) -> Exception:
-        stream_id = self._producer.feed.keys.stream_id
+        stream_id = self._producer.keys.stream_id
         if self.cancelled:
             return StreamCancelled(stream_id, offset=self.offset)
         if self._phase is Phase.REPLACED:

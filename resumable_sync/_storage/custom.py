@@ -3,12 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
-from .._runtime import Signal
-from .commands import CONNECTIONS
-from .listener import Subscriptions
-from .transport import RETRY_DELAY, Call, Ears, Reply, Setting, Trouble
+from .._runtime import Condition
+from .._services import RETRY_DELAY, Services, Worker
+from .listener import Receiver
+from .scripts import Command, Unavailable
+
+_MOST_CALLS = 6
 
 
 class Publisher(Protocol):
@@ -29,105 +32,94 @@ def _as_bytes(value: Any) -> Any:
     return value.encode() if isinstance(value, str) else value
 
 
-def _trouble(error: Exception) -> Trouble:
-    return Trouble(f"{type(error).__name__}: {error}")
+def _unavailable(error: Exception) -> Unavailable:
+    return Unavailable(f"{type(error).__name__}: {error}")
 
 
-class CustomCommands:
-    """Calls the publisher in a thread of its own, since it may have no timeout."""
+class PublisherConnection:
+    """Calls the publisher in other threads, since it may have no timeout. For one sender."""
 
-    sharded = False
-    tracks_followers = False
-
-    def __init__(self, setting: Setting, publisher: Publisher) -> None:
-        self._setting = setting
+    def __init__(self, services: Services, publisher: Publisher) -> None:
+        self._services = services
         self._publisher = publisher
-        # A call that hangs keeps its turn, so that threads cannot pile up.
-        self._turns = {False: threading.Semaphore(CONNECTIONS), True: threading.Semaphore(CONNECTIONS)}
-        self._answered_at = 0.0
+        self._turns = threading.Semaphore(_MOST_CALLS)  # a call that hangs keeps its turn, so none pile up
+        self._answered = Condition(services.runtime)
 
-    def run(self, calls: Sequence[Call], *, reserved: bool = False) -> list[Reply | Trouble]:
-        results: list[Reply | Trouble] = []
-        for call in calls:
-            results.append(result := self._ask(call, self._turns[reserved]))
-            if isinstance(result, Trouble):
-                return results + [result] * (len(calls) - len(results))
-        return results
+    def execute(self, commands: Sequence[Command]) -> list[Any]:
+        replies: dict[int, Any] = {}
+        patience = self._services.options.io_timeout * 1.5
+        silent = Unavailable(f"the publisher gave no answer in {patience:g} seconds")
+        for n, command in enumerate(commands):
+            if not self._turns.acquire(timeout=patience):
+                raise silent
+            call = partial(self._call, command, replies, n)
+            try:
+                self._services.runtime.spawn("publisher", call)
+            except RuntimeError:  # out of threads
+                call()
+            # Reads overlap. The others wait, since a stream's batches must arrive in order.
+            must_wait = not command.script.bulky or n == len(commands) - 1
+            if must_wait and not self._answered.wait_for(lambda n=n: len(replies) > n, patience):  # type: ignore[misc]
+                raise silent
+        return [replies[n] for n in range(len(commands))]
 
     def close(self) -> None:
         pass
 
-    def _ask(self, call: Call, turns: threading.Semaphore) -> Reply | Trouble:
-        answer: list[Reply | Trouble] = []
-        answered = Signal(self._setting.runtime)
-
-        def work() -> None:
-            try:
-                answer.append(self._evaluate(call))
-                self._answered_at = time.monotonic()
-            finally:
-                turns.release()
-                answered.notify()
-
-        patience = 2 * self._setting.options.io_timeout
-        silent = Trouble(f"the publisher gave no answer in {patience:g} seconds")
-        while not turns.acquire(timeout=patience):
-            if time.monotonic() > self._answered_at + patience:
-                return silent
+    def _call(self, command: Command, replies: dict[int, Any], n: int) -> None:
+        keys, args = ([value.decode() for value in values] for values in (command.keys, command.args))
         try:
-            self._setting.runtime.spawn("publisher", work)
-        except RuntimeError as error:  # out of threads
-            turns.release()
-            return _trouble(error)
-        return answer[0] if answered.wait_for(lambda: answer, patience) else silent
-
-    def _evaluate(self, call: Call) -> Reply | Trouble:
-        keys, args = ([value.decode() for value in values] for values in (call.keys, call.args))
-        try:
-            return [_as_bytes(value) for value in self._publisher.eval(call.script.source, keys, args)]
+            replies[n] = list(map(_as_bytes, self._publisher.eval(command.script.source, keys, args)))
         except Exception as error:
-            self.sharded |= "slot" in str(error).lower()  # a cluster: the retry sends one slot a call
-            return _trouble(error)
+            replies[n] = _unavailable(error)
+        finally:
+            self._turns.release()
+            self._answered.notify()
 
 
-class CustomChannels(Subscriptions):
-    def __init__(self, setting: Setting, ears: Ears, subscriber: Subscriber) -> None:
-        super().__init__(setting, ears)
+class SubscriberListener:
+    """Calls the subscriber from one thread of its own. Any thread may add and remove."""
+
+    def __init__(self, services: Services, subscriber: Subscriber) -> None:
+        self._monitor = services.monitor
         self._subscriber = subscriber
+        self._receivers: dict[bytes, Receiver] = {}
         self._subscribed: set[bytes] = set()
-        self._bell = setting.runtime.bell()
+        self._changed: set[bytes] = set()
+        self._worker = Worker(services, "listener", self._step)
 
-    def _nudge(self) -> None:
-        self._bell.ring()
+    def add(self, channel: bytes, receiver: Receiver) -> None:
+        self._receivers[channel] = receiver
+        self._note_change(channel)
 
-    def _serve(self) -> None:
-        monitor = self._setting.monitor
-        while self._setting.runtime.alive:
-            changed = self._take_changes()
+    def remove(self, channel: bytes) -> None:
+        self._receivers.pop(channel, None)
+        self._note_change(channel)
+
+    def _note_change(self, channel: bytes) -> None:
+        self._changed.add(channel)
+        self._worker.wake()
+
+    def _step(self) -> float | None:
+        while self._changed:
+            channel = self._changed.pop()
             try:
-                for channel in tuple(changed):
-                    self._apply(channel)
-                    changed.remove(channel)
+                self._apply(channel)
             except Exception as error:
-                monitor.failing(self, _trouble(error))
-                self._redo(changed)
-                time.sleep(RETRY_DELAY)
-            else:
-                monitor.working(self)
-            if not self._wanted and not self._changed:  # in this order, or a last removal could be missed
-                return monitor.idle(self)
-            if not self._changed:
-                self._bell.wait_until(None)
+                self._monitor.failing(self, _unavailable(error))
+                self._changed.add(channel)
+                return time.monotonic() + RETRY_DELAY
+        self._monitor.working(self)
+        return time.monotonic() + 3600 if self._subscribed else None
 
     def _apply(self, channel: bytes) -> None:
-        if channel in self._wanted:
+        if receiver := self._receivers.get(channel):
             if channel not in self._subscribed:
-                self._subscriber.subscribe(channel.decode(), self._deliver)
+                self._subscriber.subscribe(
+                    channel.decode(), lambda text: receiver.on_message(_as_bytes(text))
+                )
                 self._subscribed.add(channel)
-            self._ears.subscribed([channel])
+            receiver.on_subscribed(channel)
         elif channel in self._subscribed:
             self._subscribed.remove(channel)
             self._subscriber.unsubscribe(channel.decode())
-
-    def _deliver(self, message: str) -> None:
-        self._ears.messages([_as_bytes(message)])

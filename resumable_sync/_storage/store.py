@@ -1,26 +1,23 @@
 """The stored streams: one method for each script."""
 
-import math
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from redis.crc import key_slot
+
 from .._errors import BackendUnavailable
+from .._services import Services
 from .._states import Phase
+from . import scripts
+from .client import Client, milliseconds
 from .keys import Keys
-from .transport import Call, Commands, Reply, Script, Setting, Trouble
+from .scripts import Script, Unavailable
 
 ClaimMode = Literal["reserve", "new", "create", "write", "takeover", "deliver", "fail", "time out"]
-# Keys, owner, the expected head, an action, its value and a batch: see append.lua.
-Change = tuple[Keys, bytes, bytes, bytes, bytes, bytes]
 
-_CLAIM, _APPEND, _READ, _STATUS, _CANCEL, _DELETE = map(
-    Script, ["claim", "append", "read", "status", "cancel", "delete"]
-)
-_COMMAND_BYTES = 480_000
-_COMMAND_STREAMS = 256  # a script blocks Redis while it runs
-
-_Item = tuple[Keys, *tuple[bytes, ...]]
+_MOVING_SLOT_DELAY = 0.05
 
 
 class Claim(NamedTuple):
@@ -38,20 +35,16 @@ class Status(NamedTuple):
 class Page(NamedTuple):
     phase: Phase
     life: str
-    length: int
-    replaced: bool
-    has_text: bool
-    units: int  # the length in UTF-16 units
-    first_end_units: int  # where the first batch ends, in UTF-16 units
-    batches: list[bytes]
+    length: int = 0
+    units: int = 0  # the length in UTF-16 units
+    replaced: bool = False
+    has_text: bool = True
+    first_end_units: int = 0  # where the first batch ends, in UTF-16 units
+    batches: Sequence[bytes] = ()
 
 
 def new_token() -> str:
     return secrets.token_hex(6)
-
-
-def milliseconds(seconds: float) -> bytes:
-    return b"%d" % math.ceil(seconds * 1000)
 
 
 def offsets(head: bytes) -> tuple[int, int]:
@@ -60,104 +53,119 @@ def offsets(head: bytes) -> tuple[int, int]:
     return int(characters), int(units)
 
 
+class Request:
+    """A job that runs a script once, and passes its answer or an `Unavailable` to `done`."""
+
+    __slots__ = ("done", "keys", "runs", "script")
+
+    def __init__(
+        self, script: Script, keys: Keys, args: tuple[bytes, ...], done: Callable[[Any], object]
+    ) -> None:
+        self.script, self.keys, self.done = script, keys, done
+        self.runs: Sequence[tuple[bytes, ...]] = (args,)
+
+    def prepare(self) -> Sequence[tuple[bytes, ...]]:
+        return self.runs
+
+    def receive(self, answers: list[Any]) -> None:
+        self.done(answers[0])
+
+    def fail(self, error: Unavailable) -> None:
+        self.done(error)
+
+
 class Store:
-    def __init__(self, commands: Commands, setting: Setting, hear: Callable[[list[bytes]], None]) -> None:
-        self._commands = commands
-        self._hear = hear
-        self._monitor, options = setting.monitor, setting.options
-        self.tracks_followers = commands.tracks_followers
-        times = (options.lease, options.retention, options.sentinel_ttl)
-        self._common = [b"SPUBLISH" if commands.sharded else b"PUBLISH", *map(milliseconds, times)]
+    """Any thread may call it. A method that returns an answer blocks, and raises `BackendUnavailable`."""
+
+    def __init__(self, services: Services, client: Client) -> None:
+        # What a script has published is passed on here too, so that this process need not wait to hear it.
+        self.tell_readers: Callable[[bytes], None] = lambda message: None
+        self.tell_owner: Callable[[bytes], None] = lambda message: None
+        self.client = client
+        self._runtime = services.runtime
+        self._timeout = services.options.io_timeout
+        client.on_published = self._pass_on
 
     def claim(self, keys: Keys, mode: ClaimMode, owner: str, inbox: bytes, span: float) -> Claim | Phase:
         """Returns the phase that stands in the way, if one does."""
         args = (mode.encode(), owner.encode(), new_token().encode(), inbox, milliseconds(span))
-        verdict, *rest = self._run(_CLAIM, keys, *args)
-        if verdict != b"claimed":
-            return Phase(verdict.decode())
-        life, replaced, listeners, *messages = rest
-        self._hear(messages)
-        return Claim(life.decode(), replaced == b"1", bool(listeners))
+        verdict, *rest = self.call(scripts.CLAIM, keys, *args).decode().split(" ")
+        if verdict != "claimed":
+            return Phase(verdict)
+        life, replaced, listeners = rest
+        return Claim(life, replaced == "1", listeners != "0")
 
     def read(self, keys: Keys, offset: int, *, utf16: bool = False) -> Page:
-        phase, life, replaced, head, has_text, first, *batches = self._run(
-            _READ, keys, b"%d" % offset, b"utf16" if utf16 else b"characters"
+        unit = b"utf16" if utf16 else b"characters"
+        phase, life, replaced, head, has_text, first, *batches = self.call(
+            scripts.READ, keys, b"%d" % offset, unit
         )
-        return Page(
-            *_status(phase, life, head),
-            replaced == b"1",
-            bool(has_text),
-            offsets(head)[1],
-            offsets(first)[1],
-            batches,
-        )
+        facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
+        return Page(Phase(phase.decode()), life.decode(), *facts, batches)
 
     def status(self, keys: Keys) -> Status:
-        [answer] = self._run(_STATUS, keys, b"look")
-        return _status(*answer.split(b" "))
+        return _status(self.call(scripts.STATUS, keys, b"look"))
+
+    def follow(self, keys: Keys, done: Callable[[Status | Unavailable], object]) -> None:
+        """Pass the stream's status to `done`, on a sender's thread. Its producer learns of a follower."""
+
+        def parse(answer: bytes | Unavailable) -> None:
+            if isinstance(answer, Unavailable):
+                done(answer)
+            else:
+                done(Status(Phase.UNKNOWN, "", 0) if answer.startswith(b"!") else _status(answer))
+
+        self.client.submit(Request(scripts.STATUS, keys, (b"follow",), parse))
 
     def cancel(self, keys: Keys) -> bool:
-        stopped, *messages = self._run(_CANCEL, keys, new_token().encode())
-        self._hear(messages)
-        return bool(stopped)
+        return bool(self.call(scripts.CANCEL, keys, new_token().encode())[0])
 
     def delete(self, keys: Keys) -> None:
-        self._hear(self._run(_DELETE, keys))
+        self.call(scripts.DELETE, keys, b"")
 
-    def append(self, changes: Sequence[Change], *, reserved: bool = True) -> list[int | bytes | Trouble]:
-        """An answer for each change, as append.lua describes."""
-        return self._run_many(_APPEND, changes, [], reserved=reserved)
+    def call(self, script: Script, keys: Keys, *args: bytes) -> Any:
+        began = time.monotonic()
+        while True:
+            answer = self._wait_for_answer(script, keys, args)
+            if type(answer) is bytes and answer.startswith(b"!"):  # see `each_stream` in common.lua
+                answer = Unavailable(answer[1:].decode())
+            if not isinstance(answer, Unavailable):
+                return answer
+            if answer.code != "TRYAGAIN" or time.monotonic() > began + self._timeout:
+                raise BackendUnavailable(keys.stream_id, str(answer))
+            time.sleep(_MOVING_SLOT_DELAY)
 
-    def follow(self, streams: Sequence[Keys]) -> list[Status | Trouble]:
-        """Each stream's status. Its producer learns that it is followed."""
-        answers = self._run_many(_STATUS, [(keys,) for keys in streams], [b"follow"])
-        return [answer if isinstance(answer, Trouble) else _status(*answer.split(b" ")) for answer in answers]
-
-    def _run(self, script: Script, keys: Keys, *args: bytes) -> Reply:
-        call = Call(script, keys.slot, [keys.sentinel, keys.log], [*self._common, *args])
-        [reply] = self._commands.run([call])
-        if isinstance(reply, Trouble):
-            self._monitor.failing(self, reply)
-            raise BackendUnavailable(keys.stream_id, str(reply))
-        self._monitor.working(self)
-        return reply
-
-    def _run_many(
-        self, script: Script, items: Sequence[_Item], first_args: list[bytes], *, reserved: bool = False
-    ) -> list[Any]:
-        """Run a script that answers once for each item, in as few calls as size and slots allow."""
-        if not items:
-            return []
-        order = None
-        if self._commands.sharded:
-            # The sort is stable, so one stream's items stay in order.
-            order = sorted(range(len(items)), key=lambda n: items[n][0].slot)
-            items = [items[n] for n in order]
-        calls = _pack(script, items, self._common + first_args, by_slot=order is not None)
+    def _wait_for_answer(self, script: Script, keys: Keys, args: tuple[bytes, ...]) -> Any:
         answers: list[Any] = []
-        for call, reply in zip(calls, self._commands.run(calls, reserved=reserved), strict=True):
-            if not isinstance(reply, Trouble):
-                self._monitor.working(self)
-            answers += [reply] * (len(call.keys) // 2) if isinstance(reply, Trouble) else reply
-        return (
-            answers if order is None else [answer for _, answer in sorted(zip(order, answers, strict=True))]
-        )
+        wakeup = self._runtime.wakeup()
+
+        def done(answer: Any) -> None:
+            answers.append(answer)
+            wakeup.set()
+
+        # The sender's own timeouts come sooner, unless its queue is long or a name or a credential is slow.
+        patience = max(5 * self._timeout, 5)
+        request, deadline = Request(script, keys, args, done), time.monotonic() + patience
+        try:
+            self.client.submit(request)
+            while not answers:
+                if time.monotonic() >= deadline or not self._runtime.alive:
+                    return Unavailable(f"no answer came in {patience:g} seconds")
+                wakeup.wait_until(deadline)
+            return answers[0]
+        finally:
+            request.runs = ()  # if it has not been sent, it never will be
+            wakeup.close()
+
+    def _pass_on(self, published: bytes) -> None:
+        for line in published.split(b"\n"):
+            audience, message, inbox = line.split(b"\t")
+            (self.tell_readers if audience == b"readers" else self.tell_owner)(message)
+            if inbox:  # a failure is left to the owner's next renewal, which finds the same out
+                keys = Keys("", inbox, inbox, key_slot(inbox))
+                self.client.submit(Request(scripts.NOTIFY, keys, (message,), lambda answer: None))
 
 
-def _pack(script: Script, items: Sequence[_Item], first_args: list[bytes], *, by_slot: bool) -> list[Call]:
-    calls: list[Call] = []
-    room = 0
-    for item in items:
-        keys = item[0]
-        size = 2 * len(keys.log) + len(item[-1]) + _COMMAND_BYTES // _COMMAND_STREAMS
-        if size > room or (by_slot and keys.slot != calls[-1].slot):
-            calls.append(call := Call(script, keys.slot, [], first_args[:]))
-            room = _COMMAND_BYTES
-        room -= size
-        call.keys.extend(keys[1:3])
-        call.args.extend(item[1:])
-    return calls
-
-
-def _status(phase: bytes, life: bytes, head: bytes) -> Status:
+def _status(answer: bytes) -> Status:
+    phase, life, head = answer.split(b" ")
     return Status(Phase(phase.decode()), life.decode(), offsets(head)[0])

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from .._runtime import Signal, current
+from .._runtime import Condition, current
 
 _POLL_INTERVAL = 0.5
 
@@ -19,7 +19,7 @@ class Gate:
         )
         self._on_refusal = on_refusal
         self._verdict: dict[None, tuple[bool, object]] = {}  # `setdefault` picks one winner without a lock
-        self._decided = Signal(current())
+        self._decided = Condition(current())
 
     def open(self) -> None:
         """The view has returned, or is waiting for the stream itself."""

@@ -12,7 +12,7 @@ from .._errors import (
     StreamNotFound,
     StreamRestarted,
 )
-from .._following.reader import StreamReader
+from .._following.follower import Follower
 from .._states import StreamState
 from ._formats import Encoder
 
@@ -24,8 +24,8 @@ class Body:
 
     def __init__(
         self,
-        reader: StreamReader,
-        reopen: Callable[[], StreamReader],
+        follower: Follower,
+        reopen: Callable[[], Follower],
         encoder_class: type[Encoder],
         heartbeat: float | None,
         *,
@@ -37,10 +37,10 @@ class Body:
         self._heartbeat = heartbeat if encoder_class.heartbeat else None
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
         self._closed = False
-        self._follow(reader)
+        self._follow(follower)
         # Servers send the headers with the first item, so there is one before the first chunk.
         self._opening: str | None = (
-            self._encoder.reset(self._track.life) if reset else encoder_class.heartbeat
+            self._encoder.reset(self._follower.state.life) if reset else encoder_class.heartbeat
         )
 
     def __iter__(self) -> Self:
@@ -49,10 +49,12 @@ class Body:
     def __next__(self) -> bytes:
         text = self._opening
         if text is None:
-            track, encoder = self._track, self._encoder
+            follower, encoder = self._follower, self._encoder
             try:
-                chunks = track.pull(self._heartbeat)
-                text = (chunks and encoder.chunks(chunks, track.life, track.offset)) or self._no_text(chunks)
+                chunks = follower.pull(self._heartbeat)
+                text = (
+                    chunks and encoder.chunks(chunks, follower.state.life, follower.state.offset)
+                ) or self._no_text(chunks)
             except ResumableStreamError as error:
                 text = self._interrupt(error)
         else:
@@ -62,42 +64,42 @@ class Body:
 
     def close(self) -> None:
         self._closed, self._opening = True, None
-        self._track.close()
+        self._follower.close()
         self._hand_over()
 
     def _hand_over(self) -> None:
         while self.on_handover:
             self.on_handover.pop(0)()
 
-    def _follow(self, reader: StreamReader) -> None:
-        self._track = reader._track
+    def _follow(self, follower: Follower) -> None:
+        self._follower = follower
         self._encoder = self._encoder_class()
 
     def _no_text(self, chunks: list[str] | None) -> str:
         """What to send after a pull that gave nothing to send."""
-        track = self._track
+        follower = self._follower
         while chunks:  # half an event is held back, and is no sign of life for the client
-            chunks = track.pull(self._heartbeat and max(self._beat_at - time.monotonic(), 0))
-            if chunks and (text := self._encoder.chunks(chunks, track.life, track.offset)):
+            chunks = follower.pull(self._heartbeat and max(self._beat_at - time.monotonic(), 0))
+            if chunks and (text := self._encoder.chunks(chunks, follower.state.life, follower.state.offset)):
                 return text
         if chunks is not None:
             self._beat_at = time.monotonic() + (self._heartbeat or 0)
             return self._encoder.heartbeat
         if self._closed:  # which is no ending of the stream's
             raise StopIteration
-        text = self._encoder.end(StreamState.DONE, track.life, track.offset) or ""
+        text = self._encoder.end(StreamState.DONE, follower.state.life, follower.state.offset) or ""
         self.close()
         if not text:
             raise StopIteration
         return text
 
     def _interrupt(self, error: ResumableStreamError) -> str:
-        if self._closed:  # the ending has been sent, and the track repeats it
+        if self._closed:  # the ending has been sent, and the follower repeats it
             raise StopIteration
         if isinstance(error, StreamRestarted) and self._encoder.event_source:
             try:
                 self._follow(self._reopen())
-                return self._encoder.reset(self._track.life)
+                return self._encoder.reset(self._follower.state.life)
             except StreamNotFound:
                 error = StreamCancelled(error.stream_id)
             except ResumableStreamError as another:
@@ -106,7 +108,9 @@ class Body:
             text = self._encoder.broken("restarted" if isinstance(error, StreamRestarted) else "unavailable")
         else:
             text = self._encoder.end(
-                _STATES.get(type(error), StreamState.LOST), self._track.life, self._track.offset
+                _STATES.get(type(error), StreamState.LOST),
+                self._follower.state.life,
+                self._follower.state.offset,
             )
         self.close()
         if text is None:

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
-from .._following.positions import Utf16Offset, position_of
+from .._following.positions import Position, Utf16Offset, position_of
 from ._formats import END_MARK
 
 _PARAMETERS = ("lastEventId", "resumeAt", "textId")
 
 
 class Start(NamedTuple):
-    cursor: str | None = None
-    skip: Utf16Offset | int = 0
+    position: Position = Position()
+    from_event: bool = False  # the position is an event's id, so the client understands `reset`
     after_end: bool = False
 
     @property
     def resumes(self) -> bool:
-        return bool(self.cursor or self.skip)
+        return self.from_event or self.position != Position()
 
 
 def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
@@ -29,10 +29,10 @@ def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
     if event_id := environ.get("HTTP_LAST_EVENT_ID", "").strip() or from_query:
         cursor = event_id.lower().removesuffix(END_MARK)
         try:
-            position_of(0, cursor)
+            position = position_of(0, cursor)
         except ValueError:
             raise ValueError("The last event id is not one that this server sent.") from None
-        return Start(cursor, after_end=len(cursor) < len(event_id))
+        return Start(position, from_event=True, after_end=len(cursor) < len(event_id))
 
     try:
         offset = Utf16Offset(resume_at or 0)
@@ -42,7 +42,7 @@ def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
         raise ValueError("resumeAt is for the raw and json formats; send Last-Event-ID instead.")
     if text_id and countable:
         try:
-            return Start(position_of(0, f"{text_id}.0.{offset.units}").cursor)
+            return Start(position_of(0, f"{text_id}.0.{offset.units}"))
         except ValueError:
             raise ValueError("textId is not one that this server sent.") from None
-    return Start(skip=offset if offset.units else 0)
+    return Start(position_of(offset))

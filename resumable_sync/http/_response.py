@@ -11,12 +11,15 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from wsgiref.util import is_hop_by_hop
 
 from .. import _shutdown
-from .._context import ResumableStreamContext
+from .._context import ResumableStreamContext, engine_of
+from .._engine import Engine
 from .._errors import BackendUnavailable, LimitExceeded, StreamExpired, StreamNotFound, StreamRestarted
-from .._following.reader import StreamReader
+from .._following.follower import Follower
+from .._following.positions import Position
 from .._monitor import logger
 from .._options import Seconds, StreamId, checked_id, seconds
 from .._producing.source import Source, check_source, discard
+from .._storage.keys import Keys
 from ._body import Body
 from ._formats import Encoder, Format, encoder_class
 from ._request import Start, start_of
@@ -128,25 +131,27 @@ class _Exchange:
             return self._unavailable()
 
     def _stream(self, stream_id: str, start: Start) -> StreamResponse:
-        reopen = partial(self._context.resume_existing_stream, stream_id)
+        engine = engine_of(self._context)
+        keys = engine.keys(stream_id)
+        reopen = partial(engine.follow, keys, Position())
         try:
-            reader, reset = self._open(stream_id, start), False
+            follower, reset = self._open(engine, keys, start), False
         except StreamRestarted:
-            if not (start.cursor and self._encoder.event_source):
+            if not (start.from_event and self._encoder.event_source):
                 raise
-            reader, reset = reopen(), True
-        response = self._streaming(Body(reader, reopen, self._encoder, self._heartbeat, reset=reset))
+            follower, reset = reopen(), True
+        response = self._streaming(Body(follower, reopen, self._encoder, self._heartbeat, reset=reset))
         if self._encoder.names_its_text:
-            response.headers |= _text_headers(reader)
+            response.headers |= _text_headers(follower)
         return response
 
-    def _open(self, stream_id: str, start: Start) -> StreamReader:
+    def _open(self, engine: Engine, keys: Keys, start: Start) -> Follower:
         source = self.unused_source
         if source is None or start.resumes or self.method == "HEAD":
-            return self._context.resume_existing_stream(stream_id, start.skip, after=start.cursor)
+            return engine.follow(keys, start.position)
         try:
             self.unused_source = None
-            return self._context._start_or_follow(stream_id, source, after_view=True)
+            return engine.start_or_follow(keys, source, Position(), after_view=True)
         except (BackendUnavailable, LimitExceeded):
             self.unused_source = source
             raise
@@ -166,10 +171,10 @@ class _Exchange:
         return response
 
 
-def _text_headers(reader: StreamReader) -> dict[str, str]:
-    page = reader._track.page
+def _text_headers(follower: Follower) -> dict[str, str]:
+    page = follower.page
     headers = {
-        "Stream-Text-Id": reader._track.life,
+        "Stream-Text-Id": follower.state.life,
         "Stream-State": str(page.phase.state if page else "running"),
     }
     if page and not page.phase.live:

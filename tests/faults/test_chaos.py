@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 # Each build has one safeguard cut out: (file, the safeguard, what stands in its place).
 BROKEN_BUILDS = {
-    "no gap repair": [("_following/feeds.py", "if start != feed.end:", "if False:")],
+    "no gap repair": [("_following/remote.py", "if start != self.end:", "if False:")],
     "no fencing": [
         ("_storage/lua/append.lua", "f[1] ~= owner", "not f[1]"),
         ("_storage/lua/claim.lua", "tell_owner(s, 'replaced')", ""),

@@ -19,9 +19,10 @@ from resumable_sync import (
     StreamRestarted,
     StreamSuperseded,
 )
+from resumable_sync._following.feeds import Feeds
+from resumable_sync._following.remote import RemoteFeed
 from resumable_sync._following.watchdog import Watchdog
-from resumable_sync._storage.listener import ServerChannels
-from resumable_sync._storage.store import Store
+from resumable_sync._producing.outbox import Outbox
 from resumable_sync.http import respond
 
 
@@ -262,7 +263,8 @@ def test_one_bad_stream_does_not_hold_up_its_batch(connect, server, prefix):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(Store, "append"), (Watchdog, "_check"), (ServerChannels, "_hear")]
+    ("owner", "method"),
+    [(Outbox, "_retry"), (Watchdog, "_sweep"), (RemoteFeed, "take_status"), (Feeds, "on_subscribed")],
 )
 def test_a_background_thread_survives_any_exception(connect, monkeypatch, caplog, owner, method):
     real, failures = getattr(owner, method), [BaseException(), MemoryError()]

@@ -1,11 +1,11 @@
--- Returns {1 if there was something to stop, messages...}.
+-- Returns {1 if there was something to stop}.
 local sentinel, log = KEYS[1], KEYS[2]
 local token = ARGV[ARGUMENTS + 1]
 local GRACE = 1500 -- how long followers wait for the producer's last text; it sends twice a second
 local s = load(sentinel)
 
 if s.phase ~= 'running' and s.phase ~= 'pending' and s.phase ~= 'lost' then
-  return {s.stopper == token and 1 or 0}
+  return reply({s.stopper == token and 1 or 0})
 end
 redis.call('HSET', sentinel, 'stopper', token)
 if s.owned then
@@ -21,4 +21,4 @@ else
   end
   tell_readers(log, s, 'cancelled')
 end
-return {1, unpack(said)}
+return reply({1})

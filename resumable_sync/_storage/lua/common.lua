@@ -11,12 +11,14 @@
 --   head      the log's last id
 --   deadline  when a pending, running or stopping state runs out, in ms on Redis's clock
 --   stopper   names the call that cancelled it
+--   no_release  an owner that may not hand the stream back
 -- The log is a Redis stream of batches. An id is <end in characters>-<end in UTF-16 units>.
 
-local VERSION, EMPTY = '1', '0-0'
+local VERSION, EMPTY, NOTHING = '1', '0-0', '- 0 0 - ' -- the last is a message that readers ignore
 local PUBLISH = ARGV[1] -- SPUBLISH on a cluster
 local LEASE, RETENTION, SENTINEL_TTL = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
-local ARGUMENTS = 4 -- a script's own come after these
+local MAY_BE_REPLICA = ARGV[5] == 'probe'
+local ARGUMENTS = 5 -- a script's own come after these
 
 local clock
 local function now()
@@ -35,19 +37,27 @@ local function length_of(head)
   return string.match(head, '^%d+')
 end
 
+-- A server that has just started from a snapshot has old deadlines, which live producers are about to renew.
+local function ran_out_before_restart(deadline)
+  local info = redis.pcall('INFO', 'server') -- which a user may not be allowed
+  local uptime = type(info) == 'string' and tonumber(string.match(info, 'uptime_in_seconds:(%d+)'))
+  return uptime and uptime < 3 and deadline < now() - uptime * 1000
+end
+
 -- `phase` is the state as the world sees it, with the deadline taken into account.
 local function load(sentinel)
   local f = redis.call('HMGET', sentinel,
-    'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper')
+    'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper', 'no_release')
   if not f[1] then
     return {phase = 'unknown', life = '', replaced = '0', head = EMPTY}
   elseif f[1] ~= VERSION then
-    error('the stream is stored in format ' .. f[1] .. ', which this release cannot read')
+    error({err = 'FORMAT the stream is stored in format ' .. f[1] .. ', which this release cannot read'})
   end
   local s = {state = f[2], phase = f[2], life = f[3] or '', replaced = f[4] or '0', owner = f[5],
-    inbox = f[6], head = f[7] or EMPTY, stopper = f[9]}
+    inbox = f[6], head = f[7] or EMPTY, stopper = f[9], no_release = f[10]}
   s.owned = s.state == 'running' or s.state == 'stopping'
-  if (s.owned or s.state == 'pending') and tonumber(f[8]) < now() then
+  if (s.owned or s.state == 'pending') and tonumber(f[8]) < now()
+      and not (s.state == 'running' and ran_out_before_restart(tonumber(f[8]))) then
     s.phase = s.state == 'stopping' and 'cancelled' or 'lost'
   end
   return s
@@ -60,20 +70,64 @@ local function enter(sentinel, log, state, span)
   redis.call('PEXPIRE', log, whole(span + RETENTION))
 end
 
--- What a script has published. It returns them too, so that the caller's process need not wait to hear.
-local said = {}
+-- What a script has published, as lines of '<audience> <message> <inbox>' with tabs between. The caller passes
+-- them on in its own process, and publishes those that name an inbox: some hosts did not let this script.
+local published = {}
+local on_replica = 0
+
+local function ending_message(s, phase)
+  local length = length_of(s.head)
+  return s.life .. ' ' .. length .. ' ' .. length .. ' ! ' .. phase
+end
 
 local function tell_readers(log, s, phase)
-  local length = length_of(s.head)
-  said[#said + 1] = s.life .. ' ' .. length .. ' ' .. length .. ' ! ' .. phase
-  return redis.call(PUBLISH, log, said[#said])
+  local message = ending_message(s, phase)
+  published[#published + 1] = 'readers\t' .. message .. '\t'
+  redis.call(PUBLISH, log, message)
 end
 
 local function tell_owner(s, phase)
   if s.owned then
-    said[#said + 1] = s.owner .. ' 0 0 ? ' .. phase
-    redis.call('PUBLISH', s.inbox, said[#said])
+    local message = s.owner .. ' 0 0 ? ' .. phase
+    local refused = type(redis.pcall('PUBLISH', s.inbox, message)) == 'table'
+    if refused or phase ~= 'running' then
+      published[#published + 1] = 'owner\t' .. message .. '\t' .. (refused and s.inbox or '')
+    end
   end
+end
+
+-- A demoted primary goes on answering reads. This write changes nothing, and a replica refuses it.
+local function probe_for_replica()
+  if MAY_BE_REPLICA then
+    local result = redis.pcall('DEL', KEYS[1] .. ':absent')
+    on_replica = type(result) == 'table' and string.find(result.err, 'READONLY') and 1 or 0
+  end
+end
+
+-- Every script ends with this.
+local function reply(values)
+  values[#values + 1] = on_replica
+  values[#values + 1] = table.concat(published, '\n')
+  return values
+end
+
+-- For a script that many streams share: calls `step` with each one's keys and its `width` arguments.
+-- Keys that are not as we left them are one stream's trouble, answered '!<reason>'. The rest is the server's.
+local function each_stream(width, step)
+  local answers = {}
+  for n = 1, #KEYS / 2 do
+    local last = ARGUMENTS + width * n
+    local ok, answer = pcall(step, KEYS[2 * n - 1], KEYS[2 * n], unpack(ARGV, last - width + 1, last))
+    if not ok then
+      local reason = type(answer) == 'table' and answer.err or tostring(answer)
+      if not (reason:find('WRONGTYPE') or reason:find('FORMAT') or reason:find('equal or smaller')) then
+        return redis.error_reply(reason)
+      end
+      answer = '!' .. reason
+    end
+    answers[n] = answer
+  end
+  return reply(answers)
 end
 
 -- Erases a stream, and leaves a marker in its place. The marker tells readers that this was no eviction, and

@@ -1,12 +1,12 @@
--- Returns {messages...}.
+-- Stops a stream, and erases it.
 local sentinel, log = KEYS[1], KEYS[2]
 local s = load(sentinel)
 if s.phase == 'deleted' or s.phase == 'unknown' then
-  return {}
+  return reply({})
 end
 -- A producer that has not stored its end may have shown its own readers more than the log holds.
 local had_text = s.head ~= EMPTY or s.owned or s.state == 'lost'
 erase(sentinel, log, had_text and '1' or s.replaced, (s.owned or s.state == 'pending') and s.owner or '')
 tell_owner(s, 'deleted')
 tell_readers(log, s, 'deleted')
-return said
+return reply({})

@@ -29,10 +29,11 @@ local function characters_before(units, head)
   end
 end
 
+probe_for_replica()
 local s = load(sentinel)
-local reply = {s.phase, s.life, s.replaced, s.head, 0, EMPTY}
+local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY}
 if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
-  reply[5] = 1
+  page[5] = 1
   if unit == 'utf16' then
     offset = characters_before(offset, s.head)
   end
@@ -44,7 +45,7 @@ if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
     if size > PAGE_BYTES and n > 1 then
       break
     end
-    reply[6], reply[6 + n] = entries[1][1], entry[2][2]
+    page[6], page[6 + n] = entries[1][1], entry[2][2]
   end
 end
-return reply
+return reply(page)

@@ -1,0 +1,112 @@
+"""One reader's I/O: it reads the log and waits, as its state decides."""
+
+import time
+
+from .._errors import BackendUnavailable, ResumableStreamError, StreamExpired
+from .._feed import Feed
+from .._services import RETRY_DELAY
+from .._storage.keys import Keys
+from .._storage.store import Page
+from .feeds import Feeds
+from .positions import Position
+from .state import ReaderState, Step
+
+_MOST_COUNTED = 16  # a reader that catches up from memory does not make the process busy
+
+
+class Follower:
+    """For one thread at a time, though any may `close` it. Making one raises the lookup errors."""
+
+    def __init__(self, feeds: Feeds, keys: Keys, position: Position, feed: Feed | None = None) -> None:
+        self._open = False
+        self.keys = keys
+        self.state = ReaderState(keys.stream_id, position)
+        self.page: Page | None = None  # what Redis said at the start, unless `feed` was given
+        self._feeds = feeds
+        self._runtime = feeds.services.runtime
+        self._wakeup = self._runtime.wakeup()
+        self._stalled_since = 0.0
+        self._ended = False
+        if feed:
+            feed.wakeups.add(self._wakeup)
+            self.state.use(feed)
+        else:
+            page = feeds.look_up(keys, position)
+            self.state.attach(page)
+            self._join(page)
+            self.page = page._replace(batches=())
+        self._gate = feeds.own_gate(keys)
+        feeds.readers.add(self._wakeup)
+        self._open = True
+
+    def pull(self, timeout: float | None = None) -> list[str] | None:
+        """The next chunks: an empty list if `timeout` passes first, None after a clean end or `close`."""
+        state, deadline = self.state, None
+        while self._open:
+            state.feed.awaited = True  # before the look, so that new text either is seen or wakes us
+            step = state.next()
+            if type(step) is list:
+                self._feeds.pacer.chunks += min(len(step), _MOST_COUNTED)
+                self._stalled_since = 0.0
+                return step
+            if step is Step.END:
+                self._ended = True
+                self.close()
+                break
+            if not self._runtime.alive:
+                raise BackendUnavailable(self.keys.stream_id, "this reader belongs to the parent process")
+            if step is not Step.WAIT and self._ask_redis(step):
+                continue
+            if self._gate:
+                self._gate.open()  # or a view that reads its own stream would wait for itself
+                self._gate = None
+            if timeout is not None:
+                now = time.monotonic()
+                if deadline is None:
+                    deadline = now + timeout
+                elif now >= deadline:
+                    return []
+            self._wakeup.wait_until(deadline if step is Step.WAIT else time.monotonic() + RETRY_DELAY)
+        if self._ended and (error := state.error()):
+            raise error
+        return None
+
+    def close(self) -> None:
+        """Takes no lock: a finalizer may call it, and so may another thread while `pull` waits."""
+        if self._open:
+            self._open = False
+            self.state.feed.wakeups.discard(self._wakeup)
+            self._feeds.readers.discard(self._wakeup)
+            self.state.let_go()
+            self._wakeup.close()
+            self._wakeup.set()
+
+    __del__ = close
+
+    def _ask_redis(self, step: object) -> bool:
+        """Returns False if it has to be tried again in a moment, and raises after a `lease` of that."""
+        state = self.state
+        self._runtime.check_thread()
+        try:
+            if step is Step.ATTACH:
+                if state.attach_again(page := self._feeds.look_up(self.keys, state.position)):
+                    self._join(page)
+            elif not state.log_read(self._feeds.store.read(self.keys, state.fetched)):
+                return self._stall(StreamExpired(self.keys.stream_id, "Redis lost part of it"))
+        except BackendUnavailable as error:
+            return self._stall(error)
+        self._stalled_since = 0.0
+        if not self._open:  # closed meanwhile, so that `close` may have missed the new feed
+            state.feed.wakeups.discard(self._wakeup)
+        return True
+
+    def _stall(self, error: ResumableStreamError) -> bool:
+        now = time.monotonic()
+        self._stalled_since = self._stalled_since or now
+        if now - self._stalled_since >= self._feeds.services.options.lease:
+            raise error
+        return False
+
+    def _join(self, page: Page) -> None:
+        self.state.feed.wakeups.discard(self._wakeup)
+        self.state.use(self._feeds.join(self.keys, page, self._wakeup))

@@ -1,0 +1,61 @@
+"""The feed of a stream that is produced elsewhere. No I/O or clock."""
+
+from .._feed import SEGMENT_CHUNKS, Feed
+from .._runtime import short_lock
+from .._states import Phase
+from .._storage import batches
+from .._storage.keys import Keys
+from .._storage.store import Status
+
+
+class RemoteFeed(Feed):
+    """Messages may be lost, repeated or out of order: what does not follow on is left to the log."""
+
+    __slots__ = ("_lock", "heard")
+
+    def __init__(self, keys: Keys, life: str, start: int, now: float) -> None:
+        super().__init__(keys, life, start)
+        self.heard = now  # when Redis last spoke of this stream
+        self._lock = short_lock()  # listeners and senders both bring news
+
+    def take_message(self, start: int, end: int, kind: str, body: str) -> bool:
+        """Returns whether it shows that an earlier message was missed. The caller wakes the readers."""
+        missed = False
+        with self._lock:
+            if kind == batches.ENDING:
+                self.finish(Phase(body), end)
+            elif end <= self.end or self.ending:
+                pass
+            elif kind in batches.WHOLE:
+                if start != self.end:
+                    missed = start > max(self.end, self.logged)
+                    self.skip_to(start)
+                elif end > self.full_at or len(self.tail) >= SEGMENT_CHUNKS:
+                    self.start_segment(needed_from=end)
+                    self.wake()  # now, before a reader falls out of the window
+                self.end = end
+                self.tail += batches.chunks_of(kind, body)
+            else:  # only a length, or part of a long chunk: readers turn to the log
+                self.skip_to(end)
+        return missed
+
+    def take_status(self, status: Status) -> bool:
+        """Returns whether it shows that a message was missed."""
+        phase = status.phase
+        if status.life != self.life:
+            self.finish(phase if phase.state is None else Phase.REPLACED)
+            return False
+        missed = self.extend(status.length) or (phase in (Phase.DONE, Phase.FAILED) and not self.ending)
+        if not phase.live:
+            with self._lock:
+                self.finish(phase, status.length)
+        return missed
+
+    def extend(self, length: int) -> bool:
+        """Note that the log is `length` long. Returns whether that is news."""
+        with self._lock:
+            if length <= max(self.end, self.logged):
+                return False
+            self.logged = length
+        self.wake()
+        return True

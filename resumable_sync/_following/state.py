@@ -1,0 +1,190 @@
+"""A reader's decisions: where its next text comes from, and how it ends. No I/O, clock or lock.
+
+Invariants:
+
+1. `offset` counts the characters that have been handed out or skipped, all of them in one `life`.
+2. Text is taken only where it continues what was taken before: from the feed, or else from the log.
+3. The end comes after all text that the feed or the log is known to have, unless that text is void.
+4. A reader moves to another life only if it has passed nothing of the first.
+"""
+
+from enum import Enum, auto
+
+from .._errors import (
+    BackendUnavailable,
+    ProducerLost,
+    ResumableStreamError,
+    StreamCancelled,
+    StreamExpired,
+    StreamFailed,
+    StreamInterrupted,
+    StreamNotFound,
+    StreamRestarted,
+)
+from .._feed import Feed, FeedCursor, drop
+from .._states import Phase
+from .._storage import batches
+from .._storage.keys import Keys
+from .._storage.store import Page
+from .positions import Position, drop_units
+
+_ERRORS: dict[Phase, tuple[type[StreamInterrupted], str]] = {
+    Phase.FAILED: (StreamFailed, ""),
+    Phase.CANCELLED: (StreamCancelled, ""),
+    Phase.DELETED: (StreamCancelled, "it was deleted"),
+    Phase.LOST: (ProducerLost, ""),
+    Phase.UNKNOWN: (ProducerLost, "Redis no longer knows the stream"),
+    Phase.REPLACED: (StreamRestarted, ""),
+}
+_VOID = (Phase.DELETED, Phase.REPLACED)  # text that is still at hand is not passed on
+_NO_FEED = Feed(Keys("", b"", b"", 0), "")
+
+
+class Step(Enum):
+    WAIT = auto()  # for the feed to change
+    READ_LOG = auto()  # from `fetched`, and pass the page to `log_read`
+    ATTACH = auto()  # look `position` up, and pass the page to `attach`
+    END = auto()  # with `error`, or cleanly if that gives None
+
+
+class ReaderState:
+    def __init__(self, stream_id: str, position: Position) -> None:
+        self.life = ""
+        self.offset = self.fetched = position.offset  # characters handed out, and taken in
+        self.feed = _NO_FEED
+        self._stream_id = stream_id
+        self._start = position
+        self._begun = False
+        self._units = position.units  # still to skip
+        self._cursor = FeedCursor(_NO_FEED)
+        self._unread: list[bytes] = []  # a page's batches, last first; as chunks they take far more room
+        self._ready: list[str] = []
+        self._parts: list[str] = []  # of a long chunk
+        self._ending: Phase | None = None  # once it is known better than the feed knows it
+        self._cause: BaseException | None = None
+
+    @property
+    def position(self) -> Position:
+        return self.position_at(self.offset)
+
+    def position_at(self, offset: int) -> Position:
+        """The position of a caller who has not yet used all that was handed out."""
+        return Position(self.life, offset) if self._begun else self._start
+
+    def attach(self, page: Page) -> None:
+        """Begin, or go on, with what Redis says of `position`. Raises a lookup error. `use` must follow."""
+        position = self.position
+        if page.phase.state is None:
+            raise StreamNotFound(self._stream_id)
+        if position.past_start and (page.life != position.life if position.life else page.replaced):
+            raise StreamRestarted(self._stream_id, offset=position.offset)
+        if page.length and not page.has_text and not page.phase.live:
+            raise StreamExpired(self._stream_id, f"it is {page.phase.state}")
+        if position.units and not position.offset and page.batches:
+            # The log was entered by UTF-16 units: count on from where its first batch starts.
+            _, start, _, kind, body = batches.parse(page.batches[0])
+            units_before = page.first_end_units - batches.utf16_length("".join(batches.chunks_of(kind, body)))
+            position = Position(None, start, position.units - units_before)
+        # Where there is no text yet, a bare offset stays bare: it is meant for whichever text comes.
+        self._start = position._replace(life=page.life) if page.length or position.life else position
+        self.offset = self.fetched = position.offset
+        self._units, self._ready, self._parts, self._ending = position.units, [], [], None
+        self._unread = [*reversed(page.batches)]
+
+    def use(self, feed: Feed) -> None:
+        self.feed, self.life, self._cursor = feed, feed.life, FeedCursor(feed)
+
+    def next(self) -> list[str] | Step:
+        """The next chunks, or what must happen before there can be any."""
+        feed = self.feed
+        ending, logged = self._ending or feed.ending, feed.logged  # before the text, as `Feed` asks
+        while not ending or ending not in _VOID:
+            if chunks := self._ready:
+                self._ready, self._begun = [], True
+                self.offset += len("".join(chunks))
+                return chunks
+            if self._unread:
+                self._take_batch()
+            elif chunks := self._cursor.take(self.fetched):
+                if self._parts or self._units:
+                    self._take_in(chunks, self.fetched + sum(map(len, chunks)))
+                    continue
+                self.offset = self.fetched = self.fetched + len("".join(chunks))  # quicker than a sum
+                self._begun = True
+                return chunks
+            elif self.fetched < logged and not self._ending:
+                return Step.READ_LOG
+            elif not ending:
+                return Step.WAIT
+            else:
+                break
+        passed_nothing = not self._begun and not (self._start.life and self._start.past_start)
+        if ending is Phase.PENDING or (ending is Phase.REPLACED and passed_nothing):
+            return Step.ATTACH  # its producer here has let go, or its text was replaced unseen
+        self._ending, self._cause = ending, feed.cause if ending is feed.ending else None
+        return Step.END
+
+    def log_read(self, page: Page) -> bool:
+        """Returns False if Redis has lost text that the producer may yet send again."""
+        fetched, feed = self.fetched, self.feed
+        if page.phase is Phase.UNKNOWN and feed.ending not in (None, Phase.UNKNOWN):
+            raise StreamExpired(self._stream_id, "Redis no longer knows it")
+        if page.life != self.life:
+            self._ending = Phase.REPLACED if page.phase.state else page.phase
+            return True
+        if page.batches:
+            self._unread, self._cursor = [*reversed(page.batches)], FeedCursor(feed)
+            self._take_batch()
+        if self.fetched == fetched:
+            if page.phase.live:
+                return False
+            if page.length > fetched or page.phase is Phase.DONE:
+                raise StreamExpired(self._stream_id, f"it is {page.phase.state}")
+            self._ending = page.phase
+        return True
+
+    def attach_again(self, page: Page) -> bool:
+        """As `attach`, but a stream that has gone is an ending. Returns whether `use` must follow."""
+        if page.phase.state is None:
+            self._ending = page.phase
+            return False
+        self.attach(page)
+        return True
+
+    def error(self) -> ResumableStreamError | None:
+        """What the reader raises at its end; a new one each time."""
+        error: ResumableStreamError
+        if self._ending is Phase.UNREACHABLE:
+            error = BackendUnavailable(self._stream_id, str(self._cause or "its start was withdrawn"))
+        elif self._ending in _ERRORS:
+            kind, detail = _ERRORS[self._ending]
+            error = kind(self._stream_id, detail, self.offset)
+        else:
+            return None
+        error.__cause__ = self._cause
+        return error
+
+    def let_go(self) -> None:
+        """Free the text."""
+        self.feed, self._cursor = _NO_FEED, FeedCursor(_NO_FEED)
+        self._unread, self._ready, self._parts = [], [], []
+
+    def _take_batch(self) -> None:
+        _, start, end, kind, body = batches.parse(self._unread.pop())
+        if start <= self.fetched < end:
+            chunks, _ = drop(batches.chunks_of(kind, body), self.fetched - start)
+            self._take_in(chunks, end, continued=kind not in batches.WHOLE)
+        else:
+            self._unread = []
+
+    def _take_in(self, chunks: list[str], end: int, *, continued: bool = False) -> None:
+        self.fetched = end
+        if self._units:
+            chunks, self._units = drop_units(chunks, self._units)
+            self.offset = end - sum(map(len, chunks))
+        if continued:
+            self._parts += chunks
+            return
+        if self._parts:
+            chunks[0], self._parts = "".join([*self._parts, chunks[0]]), []
+        self._ready += chunks

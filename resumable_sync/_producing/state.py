@@ -1,0 +1,223 @@
+"""A producer's transitions: what to send to Redis next, and what an answer means. No I/O, clock or lock.
+
+Invariants:
+
+1. One exchange is in flight at most: `next_changes` gives nothing until `answered` or `failed` is called.
+2. `stored` is only ever what Redis has said. It falls only if Redis has lost text.
+3. Every batch names the head that it expects. So one that arrives twice, or late, changes nothing.
+4. After any doubt, a lone renewal asks where the log stands, and sending resumes from there. That one path
+   covers a lost reply, an outage, and a failover that lost the tail.
+5. `ending` is set once, and the feed takes no text after it. It is sent after all of the text.
+6. `outcome` is set once, when nothing more will be sent. It is Redis's word on the ending where there is one.
+
+    CLAIMING -> SENDING <-> UNSURE -> GIVING_UP -> FORGOTTEN
+                   '------------'------------------^   (Redis no longer knows the stream)
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .._feed import Feed, FeedCursor
+from .._states import Phase
+from .._storage import batches
+from .._storage.batches import BATCH_CHARACTERS
+from .._storage.client import milliseconds
+from .._storage.store import Claim, offsets
+
+_BATCHES_A_TURN = 8
+_RENEW = b"running"
+ANY_HEAD = b""
+
+
+class Change(NamedTuple):
+    """The arguments of append.lua, which lists the actions."""
+
+    owner: bytes
+    head: bytes
+    action: bytes
+    value: bytes = b""
+    batch: bytes = b""
+
+
+class LogAt(NamedTuple):
+    """The answer to a change that expected another head."""
+
+    head: bytes
+
+
+Answer = int | Phase | LogAt  # a number counts the listeners of a change that was made
+
+
+class Mode(Enum):
+    CLAIMING = auto()
+    SENDING = auto()
+    UNSURE = auto()  # where the log stands
+    GIVING_UP = auto()  # the log cannot be completed, so readers elsewhere are to be told `lost`
+    FORGOTTEN = auto()  # nothing more is sent, and the source runs on for this process's readers
+
+
+class ProducerState:
+    def __init__(self, owner: str, feed: Feed, lease: float) -> None:
+        self.mode = Mode.CLAIMING
+        self.stored = 0
+        self.followed = False
+        self.ending: Phase | None = None
+        self.outcome: Phase | None = None
+        self.failing_since = 0.0  # since when no text has got through
+        self.renewal_due = False
+        self.resends = 0  # how often Redis had lost text
+        self.chunks_taken = 0  # for the last exchange
+        self._owner = owner.encode()
+        self._feed = feed
+        self._lease = lease
+        self._head = b"0-0"
+        self._units = 0
+        self._span = 0.0
+        self._in_flight: list[Change] = []
+        self._cursor = FeedCursor(feed)
+        self._long_chunk, self._long_at = "", 0
+        self._greeted = False  # a follower has come since the last exchange began
+        self._unpublished = False  # the last batch was only stored
+        self._more = False  # the last exchange left work that is not waiting for its time
+        self._refused_since = 0.0  # since when Redis has answered renewals and refused text
+
+    @property
+    def in_a_hurry(self) -> bool:
+        """Whether the next exchange should begin at once."""
+        if self._in_flight or self.outcome or self.mode in (Mode.CLAIMING, Mode.FORGOTTEN):
+            return False
+        return bool(self._more or self._greeted or self.renewal_due or self.ending)
+
+    @property
+    def ending_for_readers(self) -> Phase | None:
+        """This process's readers have all the text, and need not wait for a Redis that is down."""
+        return self.outcome or (self.ending if self.failing_since else None)
+
+    def claimed(self, claim: Claim) -> None:
+        self._feed.life, self.followed, self.mode = claim.life, claim.followed, Mode.SENDING
+
+    def stop(self, ending: Phase, span: float = 0) -> bool:
+        """Have `ending` stored after the text that there is. Returns whether this is the first ending."""
+        first = self.ending is None
+        if first:
+            self.ending, self._span = ending, span
+        if self.mode is Mode.FORGOTTEN:
+            self.outcome = self.outcome or self.ending
+        return first
+
+    def notice(self, phase: Phase) -> None:
+        """Take word from another caller's script."""
+        if phase is Phase.RUNNING:
+            self._greeted = True
+        elif phase is Phase.STOPPING:
+            self.stop(Phase.CANCELLED)
+        else:
+            self.conclude(phase)
+
+    def conclude(self, outcome: Phase) -> None:
+        """Send nothing more."""
+        self.ending, self.outcome = self.ending or outcome, self.outcome or outcome
+
+    def next_changes(self, *, always_publish: bool) -> list[Change]:
+        if self._in_flight or self.outcome or self.mode in (Mode.CLAIMING, Mode.FORGOTTEN):
+            return []
+        self.chunks_taken = 0
+        if self.mode is Mode.GIVING_UP:
+            changes = [Change(self._owner, ANY_HEAD, b"lost")]
+        elif self.mode is Mode.UNSURE or self.renewal_due:
+            changes = [Change(self._owner, self._head, _RENEW)]
+        else:
+            changes = self._text_and_ending(always_publish)
+        self._in_flight, self.renewal_due = changes, False
+        return changes
+
+    def answered(self, answers: list[Answer]) -> None:
+        changes, self._in_flight = self._in_flight, []
+        for change, answer in zip(changes, answers, strict=True):
+            if answer is Phase.STOPPING:
+                self.stop(Phase.CANCELLED)
+            if isinstance(answer, int) or answer is Phase.RUNNING or answer is Phase.STOPPING:
+                self._made(change, answer)
+                continue
+            if not isinstance(answer, LogAt):
+                self._ended_in_redis(answer)
+            elif change.action == _RENEW:
+                self._resume_from(answer.head)
+            else:  # the changes behind this one may have moved the log since
+                self.mode, self._more = Mode.UNSURE, True
+            return
+
+    def failed(self, now: float) -> None:
+        changes, self._in_flight = self._in_flight, []
+        if not changes:
+            return
+        self.failing_since = self.failing_since or now
+        if self.mode is Mode.SENDING:
+            self.mode = Mode.UNSURE
+        if changes[0].action == _RENEW:
+            self._refused_since = 0.0
+        elif not self._refused_since:
+            self._refused_since = now
+        elif now - self._refused_since > self._lease:  # or readers elsewhere would wait for ever
+            self.mode = Mode.GIVING_UP
+
+    def _text_and_ending(self, always_publish: bool) -> list[Change]:
+        feed, ending, changes = self._feed, self.ending, list[Change]()
+        head, offset, units = self._head, self.stored, self._units
+        if self._greeted:
+            self._greeted, self.followed = False, True
+        if self._unpublished and self.followed:  # text may have been stored just after the follower looked
+            changes.append(Change(self._owner, head, b"announce", batches.announcement(feed.life, offset)))
+        action = b"publish" if self.followed or always_publish else b"store"
+        while offset < feed.end and len(changes) < _BATCHES_A_TURN:
+            chunks, continued = self._next_chunks(offset)
+            batch, offset, added = batches.encode(feed.life, offset, chunks, continued)
+            units += added
+            changes.append(Change(self._owner, head, action, head := b"%d-%d" % (offset, units), batch))
+            self.chunks_taken += len(chunks)
+        self._more = offset < feed.end
+        if ending and not self._more:
+            changes.append(Change(self._owner, head, ending.encode(), milliseconds(self._span)))
+        return changes
+
+    def _next_chunks(self, offset: int) -> tuple[list[str], bool]:
+        """The chunks of one batch, and whether the next batch continues the last of them."""
+        if not self._long_chunk:
+            chunks = self._cursor.take(offset)
+            if len(chunks[0]) <= BATCH_CHARACTERS:
+                return chunks, False
+            [self._long_chunk], self._long_at = chunks, 0  # it has a segment to itself
+        part = self._long_chunk[self._long_at : self._long_at + BATCH_CHARACTERS]
+        self._long_at += BATCH_CHARACTERS
+        if self._long_at >= len(self._long_chunk):
+            self._long_chunk = ""
+        return [part], bool(self._long_chunk)
+
+    def _made(self, change: Change, answer: int | Phase) -> None:
+        if change.batch:
+            self._head, self._unpublished = change.value, change.action == b"store"
+            self.stored, self._units = offsets(change.value)
+            self.failing_since = self._refused_since = 0.0
+            if isinstance(answer, int):
+                self.followed = answer > 0
+        elif change.action != _RENEW:
+            self._unpublished = False
+        elif self.mode is Mode.UNSURE:
+            self._resume_from(self._head)
+
+    def _resume_from(self, head: bytes) -> None:
+        offset, self._units = offsets(head)
+        self.resends += offset < self.stored
+        if offset > self.stored or offset == self._feed.end:
+            self.failing_since = self._refused_since = 0.0
+        self._head, self.stored = head, offset
+        self._cursor, self._long_chunk = FeedCursor(self._feed), ""
+        self._more = self._unpublished = True  # a batch whose answer was lost may have been only stored
+        self.mode = Mode.GIVING_UP if offset < self._feed.oldest else Mode.SENDING
+
+    def _ended_in_redis(self, phase: Phase) -> None:
+        if phase is Phase.UNKNOWN or (phase is Phase.LOST and self.mode is Mode.GIVING_UP):
+            self.mode, self.failing_since = Mode.FORGOTTEN, 0.0
+            self.outcome = self.outcome or self.ending
+        else:
+            self.conclude(phase)
