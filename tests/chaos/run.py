@@ -13,9 +13,9 @@ from collections import Counter
 from pathlib import Path
 
 import redis
+from support import servers
 from support.processes import MODES, TESTS, free_port, kill_tree, running
 from support.proxy import Proxy
-from support.servers import Server
 from support.waiting import background
 
 from .checker import judge
@@ -49,10 +49,25 @@ def plan_jobs(dice, streams):
 
 
 class Rig:
-    def __init__(self, stack, package):
+    def __init__(self, stack, package, topology):
         self.stack = stack
-        self.server = stack.enter_context(Server())
-        self.proxy = stack.enter_context(Proxy(self.server.port))
+        if topology == "sentinel":  # which gives out the servers' own addresses, so no proxy is in the way
+            self.sentinel, *self.servers = stack.enter_context(servers.sentinel())
+            self.proxies = [None] * 2
+            self.url = json.dumps(
+                {"sentinel": self.sentinel.sentinels[0].connection_pool.connection_kwargs["port"]}
+            )
+        else:
+            one = topology == "server"
+            self.servers = (
+                [stack.enter_context(servers.Server())] if one else stack.enter_context(servers.cluster())
+            )
+            self.proxies = [stack.enter_context(Proxy(server.port)) for server in self.servers]
+            self.url = (
+                self.proxies[0].url
+                if one
+                else json.dumps({proxy.target: proxy.port for proxy in self.proxies})
+            )
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.path = f"{package}:{TESTS}" if package else str(TESTS)
         self.workers = [self.start_worker(n) for n in range(WORKERS)]
@@ -60,7 +75,7 @@ class Rig:
 
     def start_worker(self, n):
         journal = tempfile.mkstemp(dir=self.folder)[1]
-        command = [sys.executable, "-m", "chaos.worker", MODES[n % 2], self.proxy.url, journal]
+        command = [sys.executable, "-m", "chaos.worker", MODES[n % 2], self.url, journal]
         options = {
             "env": {"PYTHONPATH": self.path},
             "cwd": self.folder,
@@ -80,14 +95,17 @@ class Rig:
         ]
 
     def check_ttls(self):
-        self.without_ttl.update(self.server.client.eval(WITHOUT_TTL, 0))
+        for server in self.servers:
+            with contextlib.suppress(redis.ResponseError):  # a node that is rejoining its cluster
+                self.without_ttl.update(server.client.eval(WITHOUT_TTL, 0))
 
 
 class Faults:
     """Each public method is one fault, undone when it returns unless the library has to undo it."""
 
     def __init__(self, rig, dice):
-        self._rig, self._dice, self._proxy, self._server = rig, dice, rig.proxy, rig.server
+        self._rig, self._dice = rig, dice
+        self._server, self._proxy = dice.choice(list(zip(rig.servers, rig.proxies, strict=True)))
 
     def _linger(self):
         time.sleep(self._dice.uniform(0.05, 0.4))
@@ -110,7 +128,8 @@ class Faults:
         keys = sorted(self._server.client.keys(f"*:{suffix}"), key=lambda key: (len(key), key))
         self._rig.losses.append(time.time())
         for key in keys[-10:]:
-            self._server.client.delete(key)
+            with contextlib.suppress(redis.ResponseError):  # a replica, or a node that is rejoining
+                self._server.client.delete(key)
 
     def kill_connections(self):
         for link in self._links(self._dice.random() < 0.5):
@@ -178,6 +197,14 @@ class Faults:
     def evict_sentinels(self):
         self._evict("state")
 
+    def kill_clients(self):
+        self._server.client.client_kill_filter(_type=self._dice.choice(["normal", "pubsub"]))
+
+    def planned_failover(self):
+        with contextlib.suppress(redis.ResponseError):  # the last one is not over
+            self._rig.sentinel.sentinels[0].execute_command("SENTINEL", "FAILOVER", "main")
+            self._rig.losses += [time.time(), time.time() + 2]
+
     def kill_a_worker(self):
         n = self._dice.randrange(WORKERS)
         old, self._rig.workers[n] = self._rig.workers[n], self._rig.start_worker(n)
@@ -189,7 +216,21 @@ class Faults:
         self._rig.pauses.append(background(lambda: time.sleep(1.5) or worker.send_signal(signal.SIGCONT)))
 
 
-ALL_FAULTS = [name for name in vars(Faults) if not name.startswith("_")]
+ALL_FAULTS = [name for name in vars(Faults) if not name.startswith(("_", "planned"))]
+FAULTS = {
+    "server": ALL_FAULTS,
+    "cluster": [name for name in ALL_FAULTS if name != "read_only"],
+    "sentinel": [
+        "planned_failover",
+        "kill_clients",
+        "flush_scripts",
+        "freeze_redis",
+        "evict_logs",
+        "evict_sentinels",
+        "kill_a_worker",
+        "pause_a_worker",
+    ],
+}
 
 
 def follow_schedule(began, schedule, act):
@@ -198,9 +239,9 @@ def follow_schedule(began, schedule, act):
         act(*step)
 
 
-def run(seed, streams, faults, kinds=ALL_FAULTS, package=None):
+def run(seed, streams, faults, topology="server", kinds=None, package=None):
     """Returns the problems, how the readers ended, and a report. `package` is a folder with another build."""
-    dice = random.Random(seed)
+    dice, kinds = random.Random(seed), kinds or FAULTS[topology]
     jobs = plan_jobs(dice, streams)
     names = [name for _ in range(faults // len(kinds) + 1) for name in dice.sample(kinds, len(kinds))][
         :faults
@@ -208,11 +249,11 @@ def run(seed, streams, faults, kinds=ALL_FAULTS, package=None):
     schedule = [(streams / STREAMS_A_SECOND * n / faults, name) for n, name in enumerate(names)]
 
     with contextlib.ExitStack() as stack:
-        rig = Rig(stack, package)
-        injector, began = Faults(rig, dice), time.monotonic() + 1.5
+        rig = Rig(stack, package, topology)
+        began = time.monotonic() + 1.5
 
         def inject(name):
-            getattr(injector, name)()
+            getattr(Faults(rig, dice), name)()
             with contextlib.suppress(redis.ConnectionError):
                 rig.check_ttls()
 
@@ -240,6 +281,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for option, default in (("--seed", 1), ("--streams", 500), ("--faults", 50)):
         parser.add_argument(option, type=int, default=default)
+    parser.add_argument("--topology", choices=FAULTS, default="server")
     problems, _, report = run(**vars(parser.parse_args()))
     print(f"{report}\n{len(problems)} problems")
     sys.exit(bool(problems))

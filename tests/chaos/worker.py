@@ -7,6 +7,7 @@ if sys.argv[1] == "gevent":
 
     monkey.patch_all()
 
+import contextlib
 import json
 import logging
 import os
@@ -15,6 +16,8 @@ import select
 import threading
 import time
 import traceback
+
+import redis
 
 from chaos.texts import text_of
 from resumable_sync import (
@@ -25,7 +28,27 @@ from resumable_sync import (
 )
 
 url, journal = sys.argv[2], os.open(sys.argv[3], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-context = ResumableStreamContext(url, lease=1, watchdog_interval=0.2, shutdown_timeout=5)
+
+
+def client():
+    """`url` is a URL, or JSON that says where a Sentinel is, or which proxy stands for each cluster node."""
+    if url.startswith("redis:"):
+        return url
+    where = json.loads(url)
+    if "sentinel" in where:
+        return redis.Sentinel([("127.0.0.1", where["sentinel"])]).master_for("main")
+    nodes = [redis.cluster.ClusterNode("127.0.0.1", port) for port in where.values()]
+    while True:
+        with contextlib.suppress(redis.RedisError, redis.exceptions.RedisClusterException):  # a fault is on
+            return redis.RedisCluster(
+                startup_nodes=nodes,
+                address_remap=lambda at: (at[0], where.get(str(at[1]), at[1])),
+                protocol=2,
+                socket_timeout=1,
+            )
+
+
+context = ResumableStreamContext(client(), lease=1, watchdog_interval=0.2, shutdown_timeout=5)
 
 
 def record(**fields):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from chaos.checker import judge_transcript
-from chaos.run import ALL_FAULTS, run
+from chaos.run import FAULTS, run
 from chaos.texts import text_of
 
 import resumable_sync
@@ -20,8 +20,9 @@ BROKEN_BUILDS = {
 }
 
 
-def test_a_short_run_with_every_fault_breaks_no_guarantee():
-    problems, endings, report = run(seed=1, streams=500, faults=2 * len(ALL_FAULTS))
+@pytest.mark.parametrize("topology", FAULTS)
+def test_a_short_run_with_every_fault_breaks_no_guarantee(topology):
+    problems, endings, report = run(seed=1, streams=500, faults=2 * len(FAULTS[topology]), topology=topology)
     assert not problems, report
     assert endings["clean"] > 100, report  # errors alone would pass too
 

@@ -54,9 +54,10 @@ class Link:
     def _request(self, data, parser):
         if "requests" in self.swallows:
             return
+        self._proxy.round_trips += not self.subscriber
         parser.feed(data)
         while (command := parser.gets()) is not False:
-            self.subscriber |= command[0] == b"SUBSCRIBE"
+            self.subscriber |= command[0] in (b"SUBSCRIBE", b"SSUBSCRIBE")
             self._proxy.largest = max(self._proxy.largest, len(_pack(command)))
             self._cut_at_reply |= bool(self._proxy.on_command(command))
         if self._proxy.latency:
@@ -72,7 +73,7 @@ class Link:
         out = []
         while (reply := parser.gets()) is not False:
             self._proxy.largest = max(self._proxy.largest, len(_pack(reply)))
-            if self.subscriber and isinstance(reply, list) and reply[0] == b"message":
+            if self.subscriber and isinstance(reply, list) and reply[0] in (b"message", b"smessage"):
                 out += self._proxy.on_message(self, reply)
             else:
                 out.append(reply)
@@ -89,7 +90,7 @@ class Proxy:
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.links = set()
-        self.latency = 0
+        self.latency = self.round_trips = 0
         self.refusing = False
         self.largest = 0  # of any command, reply or message, in bytes
         self.on_command = lambda command: False  # True: run it, then cut the connection before the reply

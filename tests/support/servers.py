@@ -59,12 +59,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def cluster():
+def cluster(size=3, config=""):
     with contextlib.ExitStack() as stack:
-        nodes, buses = [], [free_port() for _ in range(3)]
+        nodes, buses = [], [free_port() for _ in range(size)]
         for n, bus in enumerate(buses):
-            node = stack.enter_context(Server("--cluster-enabled", "yes", "--cluster-port", bus))
-            node.client.execute_command("CLUSTER ADDSLOTSRANGE", 16384 * n // 3, 16384 * (n + 1) // 3 - 1)
+            node = stack.enter_context(
+                Server("--cluster-enabled", "yes", "--cluster-port", bus, config=config)
+            )
+            node.client.execute_command(
+                "CLUSTER ADDSLOTSRANGE", 16384 * n // size, 16384 * (n + 1) // size - 1
+            )
             node.client.execute_command("CLUSTER SET-CONFIG-EPOCH", n + 1)
             nodes.append(node)
         for node in nodes[1:]:
@@ -78,7 +82,7 @@ def sentinel():
     """Yields a Sentinel client, the master and its replica."""
     with (
         Server("--repl-diskless-sync-delay", 0) as master,
-        Server("--replicaof", "127.0.0.1", master.port) as replica,
+        Server("--replicaof", "127.0.0.1", master.port, "--repl-diskless-sync-delay", 0) as replica,
     ):
         wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up")
         config = (
