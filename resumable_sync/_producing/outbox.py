@@ -23,7 +23,7 @@ _TICK = 0.1
 _UNFOLLOWED_INTERVAL = 0.45
 _LINGER = 5  # how long the thread and the inbox outlast the last producer
 _BACKLOG_BYTES = 64 * 2**20  # for the process
-_SMALL_BACKLOG_BYTES = 256 * 1024  # a source with no more than this never waits for the others
+_SMALL_BACKLOG_BYTES = 512 * 1024  # a source with no more than this never waits for the others
 
 _COUNTERS = {
     Phase.REPLACED: "superseded",

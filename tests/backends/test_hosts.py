@@ -146,7 +146,12 @@ def test_a_planned_sentinel_failover_is_followed_while_the_old_master_still_take
     watcher, master, replica = stack.enter_context(servers.sentinel())
     context, names = connect(watcher.master_for("main")), map(str, itertools.count())
     list(context.resumable_stream("warm", ["a"]))
-    watcher.sentinels[0].execute_command("SENTINEL", "FAILOVER", "main")
+    # Sentinel refuses until it has heard enough from the replica.
+    wait_until(
+        lambda: (
+            not background(watcher.sentinels[0].execute_command, "SENTINEL", "FAILOVER", "main").exception()
+        )
+    )
 
     def lands_on_the_new_master():
         name = next(names)

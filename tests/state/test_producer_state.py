@@ -1,4 +1,4 @@
-"""The producer's transitions against a model of append.lua, with requests and replies lost, repeated and late."""
+"""The producer's transitions against a model of append.lua, with replies lost, repeated and late."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
