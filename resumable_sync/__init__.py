@@ -5,6 +5,7 @@ from ._errors import (
     BackendUnavailable,
     LimitExceeded,
     ProducerLost,
+    PublicError,
     ResumableStreamError,
     StreamCancelled,
     StreamExists,
@@ -17,23 +18,32 @@ from ._errors import (
 )
 from ._following.positions import Utf16Offset
 from ._following.reader import StreamReader
+from ._following.stored import Snapshot
 from ._monitor import Stats
+from ._operations import StreamInfo
 from ._producing.writer import StreamWriter
+from ._sources.current import CurrentStream, current_stream, hang_up
+from ._sources.ending import Ending
 from ._states import StreamState
 from ._storage.custom import Publisher, Subscriber
 
 __all__ = [
     "BackendUnavailable",
+    "CurrentStream",
+    "Ending",
     "LimitExceeded",
     "ProducerLost",
+    "PublicError",
     "Publisher",
     "ResumableStreamContext",
     "ResumableStreamError",
+    "Snapshot",
     "Stats",
     "StreamCancelled",
     "StreamExists",
     "StreamExpired",
     "StreamFailed",
+    "StreamInfo",
     "StreamInterrupted",
     "StreamNotFound",
     "StreamReader",
@@ -43,4 +53,6 @@ __all__ = [
     "StreamWriter",
     "Subscriber",
     "Utf16Offset",
+    "current_stream",
+    "hang_up",
 ]

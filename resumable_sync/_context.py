@@ -1,26 +1,30 @@
 """The public methods."""
 
 import time
+from collections.abc import Iterator
 from typing import Self, Unpack
 
 from . import _runtime
 from ._engine import Engine
-from ._following.positions import Utf16Offset, position_of
+from ._following.positions import Utf16Offset, last_lines_of, position_of
 from ._following.reader import StreamReader
-from ._monitor import Stats
+from ._following.stored import Snapshot
+from ._monitor import Observer, Stats
+from ._operations import StreamInfo
 from ._options import OptionArguments, Options, Seconds, StreamId, seconds
-from ._producing.source import Source
 from ._producing.writer import StreamWriter
+from ._sources.forms import Source, StreamOptionArguments, StreamOptions
 from ._states import StreamState
 from ._storage.backends import Backend
 from ._storage.custom import Publisher, Subscriber
 
 
 class ResumableStreamContext:
-    """Starts, follows and stops streams. Make one for each process, at import time if you like.
+    """Starts, follows and stops streams. Make one and share it, at import time if you like.
 
     `redis` is a URL or a client; left out, it is `REDIS_URL`, else `KV_URL`. Making a context does no I/O
-    and starts no thread.
+    and starts no thread. Here and in every method, a wrong argument raises `TypeError` or `ValueError`.
+    Every method but `stats` and `close` raises `BackendUnavailable` if Redis cannot be reached or refuses.
     """
 
     def __init__(
@@ -34,27 +38,73 @@ class ResumableStreamContext:
         self._backend = Backend(redis, publisher, subscriber)
         self._options = Options.parse(options, url_timeout=self._backend.url_timeout)
         self._engines: dict[_runtime.Runtime, Engine] = {}
+        self._observers: list[Observer] = []
+
+    def start(
+        self, stream_id: StreamId, make_stream: Source, **stream_options: Unpack[StreamOptionArguments]
+    ) -> None:
+        """Start the stream in the background. This is the call for a POST.
+
+        `make_stream` is an iterable or async iterable of `str`, or a function that returns one. In a Flask or
+        Django request it begins once the view has returned and committed, and never if the view fails.
+        `on_end` is called once with an `Ending`, before any reader sees the end. `unwatched_timeout` cancels
+        the stream once nobody has read it for that many seconds.
+
+        Raises `StreamExists` if the id is running or done, `StreamCancelled` if it was cancelled, and
+        `LimitExceeded` at `max_producers`. A reserved id is taken, and a failed or lost one starts again.
+        """
+        engine, options = engine_of(self), StreamOptions.parse(stream_options)
+        engine.create(engine.keys(stream_id), make_stream, options, after_view=True).close()
+
+    def create_new_resumable_stream(
+        self, stream_id: StreamId, make_stream: Source, **stream_options: Unpack[StreamOptionArguments]
+    ) -> StreamReader:
+        """As `start`, with the same errors, but the source begins at once and you get a reader of it."""
+        engine, options = engine_of(self), StreamOptions.parse(stream_options)
+        return StreamReader(engine.create(engine.keys(stream_id), make_stream, options, after_view=False))
 
     def resumable_stream(
-        self, stream_id: StreamId, make_stream: Source, skip_characters: int | Utf16Offset = 0
+        self,
+        stream_id: StreamId,
+        make_stream: Source,
+        skip_characters: int | Utf16Offset = 0,
+        **stream_options: Unpack[StreamOptionArguments],
     ) -> StreamReader:
-        """Start the stream if its id is unknown; else follow or replay it, and leave `make_stream` unrun."""
-        engine, position = engine_of(self), position_of(skip_characters)
-        return StreamReader(
-            engine.start_or_follow(engine.keys(stream_id), make_stream, position, after_view=False)
-        )
+        """Start the stream if its id is unknown; else follow or replay it, and leave `make_stream` unrun.
 
-    def create_new_resumable_stream(self, stream_id: StreamId, make_stream: Source) -> StreamReader:
-        """Start the stream. A reserved id is claimed, and a failed or lost one restarts."""
-        engine = engine_of(self)
-        return StreamReader(engine.create(engine.keys(stream_id), make_stream, after_view=False))
+        With `skip_characters` it never starts one. Raises what `resume_existing_stream` raises, and
+        `LimitExceeded` at `max_producers`.
+        """
+        engine, options = engine_of(self), StreamOptions.parse(stream_options)
+        keys, position = engine.keys(stream_id), position_of(skip_characters)
+        return StreamReader(engine.start_or_follow(keys, make_stream, options, position, after_view=False))
 
     def resume_existing_stream(
-        self, stream_id: StreamId, skip_characters: int | Utf16Offset = 0, *, after: str | None = None
+        self,
+        stream_id: StreamId,
+        skip_characters: int | Utf16Offset = 0,
+        *,
+        after: str | None = None,
+        last_lines: int | None = None,
     ) -> StreamReader:
-        """Follow or replay the stream, from an offset or from a reader's `cursor`."""
-        engine = engine_of(self)
-        return StreamReader(engine.follow(engine.keys(stream_id), position_of(skip_characters, after)))
+        """Follow or replay the stream: whole, from an offset, `after` a cursor, or from its `last_lines`.
+
+        Raises `StreamNotFound` for an unknown id, `StreamExpired` if its text is gone, and `StreamRestarted`
+        if the position is in a text that has been replaced.
+        """
+        engine, position = engine_of(self), position_of(skip_characters, after)
+        lines = last_lines_of(last_lines, other_position=position.past_start or after is not None)
+        return StreamReader(engine.follow(engine.keys(stream_id), position, lines))
+
+    def snapshot(
+        self, stream_id: StreamId, *, after: str | None = None, last_lines: int | None = None
+    ) -> Snapshot:
+        """The text that the stream has now, in any state, without waiting for more.
+
+        Takes a position and raises as `resume_existing_stream` does.
+        """
+        engine, lines = engine_of(self), last_lines_of(last_lines, other_position=after is not None)
+        return engine.snapshot(engine.keys(stream_id), position_of(0, after), lines)
 
     def has_existing_stream(self, stream_id: StreamId) -> StreamState | None:
         """The stream's state, or None if its id is unknown."""
@@ -62,24 +112,54 @@ class ResumableStreamContext:
         return engine.store.status(engine.keys(stream_id)).phase.state
 
     def cancel(self, stream_id: StreamId) -> bool:
-        """Stop the stream, from any process. Returns whether there was something to stop."""
+        """Stop the stream from any process, and keep its text. Returns whether it was still going."""
         engine = engine_of(self)
         return engine.cancel(engine.keys(stream_id))
 
     def reserve(self, stream_id: StreamId, timeout: Seconds = 3600) -> None:
-        """Make an unknown id `PENDING`, so that readers wait up to `timeout` seconds for its producer."""
+        """Make an unknown id `PENDING`, so that readers wait up to `timeout` seconds for its producer.
+
+        Raises `StreamExists` if the id is known.
+        """
         engine = engine_of(self)
         engine.reserve(engine.keys(stream_id), seconds("timeout", timeout))
 
-    def writer(self, stream_id: StreamId, *, restart: bool = False) -> StreamWriter:
-        """Claim the stream for code that pushes text. `restart` takes over, and replaces the text."""
+    def writer(self, stream_id: StreamId, *, restart: bool = False, append: bool = False) -> StreamWriter:
+        """Start the stream for code that pushes text. Use the writer in a `with` block.
+
+        An id that has had a producer raises `StreamExists`, unless `restart` takes it over and replaces its
+        text, or `append` takes it over and keeps its text. A done one always raises `StreamExists`, and a
+        cancelled one `StreamCancelled`. Raises `LimitExceeded` at `max_producers`.
+        """
+        if restart and append:
+            raise ValueError("pass either restart or append, not both")
         engine = engine_of(self)
-        return engine.writer(engine.keys(stream_id), "takeover" if restart else "write")
+        return engine.writer(
+            engine.keys(stream_id), "takeover" if restart or append else "write", append=append
+        )
 
     def delete(self, stream_id: StreamId) -> None:
-        """Stop the stream, and erase its text and outcome."""
+        """Stop the stream, and erase its text and outcome. An unknown id is no error."""
         engine = engine_of(self)
         engine.delete(engine.keys(stream_id))
+
+    def info(self, stream_id: StreamId) -> StreamInfo | None:
+        """The stream's state, length, times, producer and error; or None if its id is unknown."""
+        engine = engine_of(self)
+        return engine.operations.info(engine.keys(stream_id))
+
+    def list_streams(self, prefix: str = "") -> Iterator[StreamInfo]:
+        """Yield each known stream whose id starts with `prefix`, in no order, a page at a time.
+
+        As with Redis's SCAN, one may come twice if many keys vanish meanwhile.
+        """
+        if not isinstance(prefix, str):
+            raise TypeError(f"prefix must be a str, not {type(prefix).__name__}")
+        return engine_of(self).operations.list_streams(prefix)
+
+    def check(self) -> None:
+        """Try once all that streams need from Redis. Raises `BackendUnavailable` with the cause."""
+        engine_of(self).operations.check()
 
     def stats(self) -> Stats:
         """This process's gauges and counters."""
@@ -87,7 +167,10 @@ class ResumableStreamContext:
         return engine.stats() if engine else Stats()
 
     def close(self, timeout: Seconds | None = None) -> None:
-        """Wait for producers, end the rest as `LOST`, and release threads and connections."""
+        """Wait for running streams, end the rest as `LOST`, and release threads and connections.
+
+        `timeout` defaults to `shutdown_timeout`. The context can be used again afterwards.
+        """
         patience = self._options.shutdown_timeout if timeout is None else seconds("timeout", timeout, least=0)
         deadline = time.monotonic() + patience
         for runtime, engine in list(self._engines.items()):
@@ -108,5 +191,13 @@ def engine_of(context: ResumableStreamContext) -> Engine:
     runtime.check_thread()
     # Callers may race to make one; it has no thread or connection yet, so the loser's just goes.
     return context._engines.get(runtime) or context._engines.setdefault(
-        runtime, Engine(runtime, context._backend, context._options)
+        runtime, Engine(runtime, context._backend, context._options, context._observers)
     )
+
+
+def observe(context: ResumableStreamContext, observer: Observer) -> bool:
+    """Have `observer` told of each stream that the context produces. False if it has one already."""
+    if context._observers:
+        return False
+    context._observers.append(observer)
+    return True

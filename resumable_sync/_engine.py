@@ -4,41 +4,57 @@
 one from `engine_of(context)`, and use nothing else that is private to the context.
 """
 
+import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 from . import _shutdown
-from ._errors import BackendUnavailable, LimitExceeded, StreamCancelled, StreamExists, StreamNotFound
+from ._errors import (
+    BackendUnavailable,
+    LimitExceeded,
+    StreamCancelled,
+    StreamExists,
+    StreamNotFound,
+    StreamRestarted,
+)
 from ._errors import ResumableStreamError as Error
+from ._following import stored
 from ._following.feeds import Feeds
 from ._following.follower import Follower
 from ._following.positions import Position
-from ._monitor import Stats, logger
+from ._monitor import Observer, Report, Stats, logger
+from ._operations import Operations
 from ._options import Options, StreamId, checked_id
 from ._pacer import Pacer
-from ._producing.outbox import Outbox
+from ._producing.outbox import CLEANUP_TIME, Outbox
 from ._producing.producer import Producer
-from ._producing.source import Source, check_source, discard, drain
 from ._producing.writer import StreamWriter
 from ._runtime import Runtime
 from ._services import Services
+from ._sources.drain import drain
+from ._sources.ending import call_on_end
+from ._sources.forms import Source, StreamOptions, check_source, discard
 from ._states import Phase, StreamState
 from ._storage.backends import Backend
 from ._storage.keys import Keys, stream_keys
-from ._storage.store import ClaimMode, Store, new_token
+from ._storage.store import ClaimMode, Store, Terms, new_token
 from ._surroundings import Surroundings
-
-_CLEANUP_TIME = 1.0  # for sources to run their `finally`, and for threads to leave
 
 
 class Engine:
     """Any thread may call it. Each part starts its thread when it has work."""
 
-    def __init__(self, runtime: Runtime, backend: Backend, options: Options) -> None:
+    def __init__(
+        self, runtime: Runtime, backend: Backend, options: Options, observers: list[Observer]
+    ) -> None:
         self.services = services = Services(runtime, options)
         client, listener = backend.open(services)
         self.store = store = Store(services, client)
+        self.operations = Operations(services, store, listener)
+        self._observers = observers
         self._pacer = Pacer(services)
         self._outbox = Outbox(services, store, listener, self._pacer)
         self._feeds = Feeds(services, store, listener, self._outbox)
@@ -49,32 +65,45 @@ class Engine:
     def keys(self, stream_id: StreamId) -> Keys:
         return stream_keys(self.services.options.key_prefix, checked_id(stream_id))
 
-    def follow(self, keys: Keys, position: Position) -> Follower:
+    def follow(self, keys: Keys, position: Position, last_lines: int | None = None) -> Follower:
+        while last_lines is not None:
+            with suppress(StreamRestarted):  # between the two steps
+                return Follower(self._feeds, keys, stored.start_of_last_lines(self._feeds, keys, last_lines))
         return Follower(self._feeds, keys, position)
 
+    def snapshot(self, keys: Keys, position: Position, last_lines: int | None) -> stored.Snapshot:
+        return stored.snapshot(self._feeds, keys, position, last_lines)
+
     def start_or_follow(
-        self, keys: Keys, source: Source, position: Position, *, after_view: bool
+        self,
+        keys: Keys,
+        source: Source,
+        options: StreamOptions,
+        position: Position,
+        *,
+        after_view: bool,
+        last_lines: int | None = None,
     ) -> Follower:
         """With `after_view`, a source that is started in a request waits for that to succeed."""
         check_source(source)
         try:
             follower = self.follow(keys, position) if position.past_start else None
             if follower is None and self._feeds.local_producer(keys.stream_id):  # which needs no Redis
-                follower = self._follow_instead(keys, None)
+                follower = self._follow_instead(keys, None, last_lines)
             while follower is None:
                 surroundings, began = Surroundings(), time.monotonic()
                 try:
-                    claimed = self._outbox.claim(keys, "new", may_idle=False)
+                    claimed = self._outbox.claim(keys, "new", _terms(options), may_idle=False)
                 except (LimitExceeded, BackendUnavailable) as refusal:
                     # A full process or a full Redis can still follow. A silent Redis is not asked twice.
                     if time.monotonic() - began >= self.services.options.io_timeout:
                         raise
                     self._outbox.withdrawals.send_and_wait(keys.stream_id)
-                    follower = self._follow_instead(keys, refusal)
+                    follower = self._follow_instead(keys, refusal, last_lines)
                 else:
                     if isinstance(claimed, Producer):
-                        return self._run(claimed, source, surroundings, after_view)
-                    follower = self._follow_instead(keys, None)
+                        return self._run(claimed, source, options, surroundings, after_view)
+                    follower = self._follow_instead(keys, None, last_lines)
         except Error as error:
             # A retry with a closed generator would store an empty answer as done.
             if not isinstance(error, BackendUnavailable | LimitExceeded):
@@ -83,20 +112,21 @@ class Engine:
         discard(source)
         return follower
 
-    def create(self, keys: Keys, source: Source, *, after_view: bool) -> Follower:
+    def create(self, keys: Keys, source: Source, options: StreamOptions, *, after_view: bool) -> Follower:
         check_source(source)
         surroundings = Surroundings()
-        claimed = self._outbox.claim(keys, "create", may_idle=False)
+        claimed = self._outbox.claim(keys, "create", _terms(options), may_idle=False)
         if isinstance(claimed, Phase):
             discard(source)
             raise _refusal(keys, claimed)
-        return self._run(claimed, source, surroundings, after_view)
+        return self._run(claimed, source, options, surroundings, after_view)
 
-    def writer(self, keys: Keys, mode: ClaimMode) -> StreamWriter:
-        claimed = self._outbox.claim(keys, mode, may_idle=True)
+    def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter:
+        claimed = self._outbox.claim(keys, mode, Terms(append=append), may_idle=True)
         if isinstance(claimed, Phase):
             raise _refusal(keys, claimed)
         writer = StreamWriter(self.services, claimed)
+        self._observe(claimed, None)
         self._announce(claimed)
         return writer
 
@@ -144,14 +174,21 @@ class Engine:
         finally:  # also on a second Ctrl-C
             outbox.abandon()
             outbox.close()
+            # Where a kill or an impatient person is near, `on_end` gets only a moment.
+            hurried = _shutdown.under_gunicorn() or _shutdown.impatient()
+            patience = CLEANUP_TIME if hurried else services.options.lease
+            outbox.emptied.wait_for(
+                lambda: not any(each.state.holding for each in list(outbox.producers.values())), patience
+            )
+            outbox.release_held(math.inf)
             outbox.emptied.wait_for(outbox.only_failing, services.options.io_timeout)
             outbox.give_up_failing()
-        cleanup_time = _CLEANUP_TIME if timeout > 0 or _shutdown.under_gunicorn() else _CLEANUP_TIME / 5
+        cleanup_time = CLEANUP_TIME if timeout > 0 or _shutdown.under_gunicorn() else CLEANUP_TIME / 5
         services.user_threads.wait(outbox.removed_at + cleanup_time - time.monotonic())
         self._feeds.close()
         self._pacer.close()
         self.store.client.close()
-        services.shared_threads.wait(_CLEANUP_TIME)
+        services.shared_threads.wait(CLEANUP_TIME)
 
     def finish_at_exit(self, since: float, limit: float, *, final: bool) -> None:
         if not self.services.runtime.alive:
@@ -169,25 +206,34 @@ class Engine:
     def _wait_for_producers(self, timeout: float) -> None:
         self._outbox.emptied.wait_for(lambda: not self._outbox.producers, timeout)
 
-    def _follow_instead(self, keys: Keys, refusal: Error | None) -> Follower | None:
+    def _follow_instead(self, keys: Keys, refusal: Error | None, last_lines: int | None) -> Follower | None:
         """Follow an id that seemed taken. None means that it was deleted since, and can be claimed."""
         try:
-            return self.follow(keys, Position())
+            return self.follow(keys, Position(), last_lines)
         except StreamNotFound:
             if refusal:
                 raise refusal from None
             return None
 
     def _run(
-        self, producer: Producer, source: Source, surroundings: Surroundings, after_view: bool
+        self,
+        producer: Producer,
+        source: Source,
+        options: StreamOptions,
+        surroundings: Surroundings,
+        after_view: bool,
     ) -> Follower:
         try:
             if after_view:
                 surroundings.wait_for_view(partial(self._withdraw, producer))
                 producer.gate = surroundings.gate
             follower = Follower(self._feeds, producer.keys, Position(), producer.feed)
-            work = partial(drain, self.services.runtime, producer, source, surroundings)
-            self.services.user_threads.spawn("source", work)
+            self._observe(producer, surroundings)
+            threads = self.services.user_threads
+            threads.spawn("source", partial(drain, self.services, producer, source, surroundings))
+            if options.on_end:
+                call = partial(call_on_end, options.on_end, producer, surroundings)
+                producer.on_verdict(lambda verdict: threads.spawn_soon(partial(call, verdict)))
         except BaseException as error:
             self._withdraw(producer)
             if isinstance(error, RuntimeError):  # out of threads
@@ -200,6 +246,14 @@ class Engine:
         """Free the id of a source that has not run."""
         producer.stop(Phase.UNREACHABLE)
         producer.wait_until_settled(self.services.options.io_timeout)
+
+    def _observe(self, producer: Producer, surroundings: Surroundings | None) -> None:
+        for observer in self._observers:
+            scope, take_report = observer(producer.keys.stream_id)
+            if surroundings:
+                surroundings.scopes.append(scope)
+            report = partial(_report, producer, take_report)
+            producer.when_settled(partial(self.services.user_threads.spawn_soon, report))
 
     def _announce(self, producer: Producer) -> None:
         if not (wait_until := self.services.options.wait_until):
@@ -216,6 +270,17 @@ class Engine:
             wait_until(future)
         except Exception:
             logger.exception("wait_until failed")
+
+
+def _terms(options: StreamOptions) -> Terms:
+    return Terms(False, options.on_end is not None, options.unwatched_timeout)
+
+
+def _report(producer: Producer, take_report: Callable[[Report], None]) -> None:
+    outcome = producer.state.outcome
+    assert outcome
+    error = type(producer.cause).__name__ if outcome is Phase.FAILED and producer.cause else None
+    take_report(Report(outcome.as_ending.value, producer.feed.end, producer.first_chunk_at, error))
 
 
 def _refusal(keys: Keys, phase: Phase) -> Error:

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class ResumableStreamError(Exception):
-    """The root of the library's errors."""
+    """The base of every error that the library raises for a stream. Each has a `stream_id`."""
 
     _summary = "went wrong"
 
@@ -15,7 +15,11 @@ class ResumableStreamError(Exception):
 
     def __str__(self) -> str:
         detail = self.args[1]
-        return f"stream {self.stream_id!r} {self._summary}" + (f": {detail}" if detail else "")
+        subject = f"stream {self.stream_id!r}" if self.stream_id else "streams"
+        return f"{subject} {self._summary}" + (f": {detail}" if detail else "")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
 
 class StreamNotFound(ResumableStreamError):
@@ -66,9 +70,13 @@ class StreamInterrupted(ResumableStreamError):
 
 
 class StreamFailed(StreamInterrupted):
-    """The source raised, or passed a limit."""
+    """The source raised, or passed a limit. `message` is a `PublicError`'s, and else None."""
 
     _summary = "failed"
+
+    def __init__(self, stream_id: str, detail: str = "", offset: int = 0, message: str | None = None) -> None:
+        super().__init__(stream_id, detail, offset)
+        self.message = message
 
 
 class StreamCancelled(StreamInterrupted):
@@ -87,3 +95,16 @@ class StreamRestarted(StreamInterrupted):
     """The text that this reader had begun was replaced."""
 
     _summary = "was restarted with new text"
+
+
+class PublicError(Exception):
+    """For a source to raise. Unlike any other exception's, its message is stored and shown to every reader.
+
+    The message is cut at 1,000 characters.
+    """
+
+    def __init__(self, message: str) -> None:
+        if not isinstance(message, str) and not hasattr(message, "encode"):  # Django's lazy text has it
+            raise TypeError(f"a PublicError's message must be a str, not {type(message).__name__}")
+        self.message = str(message)[:1000]
+        super().__init__(self.message)

@@ -33,6 +33,7 @@ class Feed:
         "keys",
         "life",
         "logged",
+        "message",
         "segments",
         "tail",
         "wakeups",
@@ -49,6 +50,7 @@ class Feed:
         self.logged = start  # text before this offset is in Redis, if no segment has it
         self.ending: Phase | None = None
         self.cause: BaseException | None = None
+        self.message: str | None = None  # of a PublicError
         self.wakeups: set[Wakeup] = set()
         self.awaited = False  # a reader has looked since the last wake-up was arranged
         self.woken_at = 0.0
@@ -79,10 +81,12 @@ class Feed:
         self.segments, self.tail = ((offset, tail),), tail
         self.end, self.full_at = offset, offset + BATCH_CHARACTERS
 
-    def finish(self, ending: Phase, length: int = 0, cause: BaseException | None = None) -> None:
+    def finish(
+        self, ending: Phase, length: int = 0, cause: BaseException | None = None, message: str | None = None
+    ) -> None:
         if self.ending is None:
             self.logged = max(self.logged, length)
-            self.cause = cause
+            self.cause, self.message = cause, message
             self.ending = ending
             self.wake()
 

@@ -2,8 +2,10 @@
 
 import logging
 from collections import Counter, deque
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ._runtime import ThreadGroup, short_lock
 
@@ -33,6 +35,19 @@ class Stats:
     repairs: int = 0
     reconnects: int = 0
     outages: int = 0
+
+
+class Report(NamedTuple):
+    """How a stream that this process produced has ended."""
+
+    state: str
+    length: int
+    first_chunk_at: float  # on `time.monotonic`'s clock; 0 if it had none
+    error: str | None
+
+
+# Called with a stream's id as it starts. Gives what its source is to run in, and what takes its report.
+Observer = Callable[[str], tuple[Callable[[], AbstractContextManager[object]], Callable[[Report], None]]]
 
 
 class Monitor:

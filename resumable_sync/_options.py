@@ -1,5 +1,6 @@
 """A context's options, and the checks for arguments that people type."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -95,6 +96,15 @@ def count(name: str, value: object, *, least: int = 1) -> int:
     return int(number)
 
 
+def blocking_function(name: str, value: object) -> Callable[..., Any]:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+    for function in (value, type(value).__call__):
+        if any(test(function) for test in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)):
+            raise TypeError(f"{name} is async; it must be a plain function")
+    return value
+
+
 def _number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
@@ -106,7 +116,7 @@ def _number(name: str, value: object) -> float:
         raise ValueError(f"{name} must be a number, not {value!r}") from None
 
 
-def _optional_seconds(name: str, value: object) -> float | None:
+def optional_seconds(name: str, value: object) -> float | None:
     if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
         return None
     return seconds(name, value)
@@ -135,9 +145,9 @@ _PARSERS: dict[str, Callable[[str, object], Any]] = {
     "lease": seconds,
     "watchdog_interval": seconds,
     "shutdown_timeout": lambda name, value: seconds(name, value, least=0),
-    "idle_timeout": _optional_seconds,
-    "redis_timeout": _optional_seconds,
-    "batch_interval": _optional_seconds,
+    "idle_timeout": optional_seconds,
+    "redis_timeout": optional_seconds,
+    "batch_interval": optional_seconds,
     "max_stream_size": count,
     "max_producers": count,
     "wait_until": _callback,

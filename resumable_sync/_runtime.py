@@ -57,6 +57,9 @@ class Runtime:
         """`shared` work uses the process's connections. Raises RuntimeError if no thread can be had."""
         threading.Thread(target=work, name=f"resumable-sync-{name}", daemon=True).start()
 
+    def spawn_native(self, name: str, work: Callable[[], object]) -> None:
+        self.spawn(name, work)
+
     def wakeup(self) -> Wakeup:
         return _ThreadWakeup(self._allocate())
 
@@ -128,6 +131,9 @@ class _GeventRuntime(Runtime):
             spawn(work)
         else:
             self.hub.loop.run_callback_threadsafe(spawn, work)
+
+    def spawn_native(self, name: str, work: Callable[[], object]) -> None:
+        self.gevent.monkey.get_original("_thread", "start_new_thread")(work, ())
 
     def wakeup(self) -> Wakeup:
         return _GreenWakeup(self)

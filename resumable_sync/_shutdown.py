@@ -57,6 +57,10 @@ def _hook_uwsgi(uwsgi: Any) -> None:
     uwsgi.atexit = finish_first
 
 
+def impatient() -> bool:
+    return _impatient
+
+
 def under_gunicorn() -> bool:
     return _worker is not None and not _impatient
 
@@ -67,12 +71,8 @@ def be_impatient(*_: object) -> None:
     _impatient = True
 
 
-def out_of_time() -> bool:
-    """Whether gunicorn is about to kill this worker. Open responses can keep it from exiting in time."""
-    return _time_left() <= 0
-
-
-def _time_left() -> float:
+def time_left() -> float:
+    """Until streams must be given up, because gunicorn is about to kill this worker."""
     global _stopping_since
     worker = _gunicorn_worker()
     if worker is None or worker.alive:
@@ -117,7 +117,7 @@ def _at_exit() -> None:
 
 
 def _finish(*, final: bool) -> None:
-    since, limit = time.monotonic(), _time_left()
+    since, limit = time.monotonic(), time_left()
     if _worker is not None and _worker.cfg.timeout:  # an exiting worker sends no heartbeat
         limit = min(limit, _worker.cfg.timeout - 1 - _MARGIN)
     if _impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):

@@ -14,11 +14,12 @@ from celery.utils.time import maybe_make_aware
 from ._context import ResumableStreamContext, engine_of
 from ._errors import BackendUnavailable, StreamCancelled, StreamExists, StreamSuperseded
 from ._options import Seconds, seconds
-from ._producing.writer import StreamWriter
+from ._producing.writer import StreamWriter, stream_of
+from ._sources.current import running
 
 __all__ = ["streaming_task"]
 
-_Chunks = Generator[str, None, Any]
+_Chunks = Generator[str | None, None, Any]
 
 
 def streaming_task(
@@ -26,12 +27,15 @@ def streaming_task(
     context: ResumableStreamContext | Callable[[], ResumableStreamContext],
     *,
     queue_timeout: Seconds = 3600,
+    append: bool = False,
     **options: Any,
 ) -> Callable[[Callable[..., _Chunks]], Any]:
     """Make a generator function a task whose id is a stream's id. Other options are Celery's own.
 
     With `app=None` it is a shared task. `context` may be a function that returns the context.
     The stream is reserved before the task is queued, until its ETA plus `queue_timeout` seconds.
+    With `append`, a retry's text follows that of the attempt before it, and does not replace it.
+    Raises `TypeError` for a function that is no generator.
     """
     if not isinstance(context, ResumableStreamContext) and not callable(context):
         raise TypeError(f"context must be a ResumableStreamContext or give one, not {type(context).__name__}")
@@ -40,6 +44,7 @@ def streaming_task(
     members = {
         "stream_context": staticmethod(context if callable(context) else lambda: context),
         "queue_timeout": seconds("queue_timeout", queue_timeout),
+        "stream_append": append,
         "apply_async": _apply_async,
         "retry": _retry,
         "on_replace": _on_replace,
@@ -77,21 +82,32 @@ class _Attempt:
     def drain(self, chunks: _Chunks) -> Any:
         try:
             engine = engine_of(self.task.stream_context())
-            self.writer = writer = engine.writer(engine.keys(self.task.request.id), "deliver")
-            with closing(chunks):
-                while True:
-                    try:
-                        chunk = next(chunks)
-                    except StopIteration as end:
-                        return end.value
-                    if not self.released:  # a `finally` may yield while its Retry is on the way out
-                        writer.write(chunk)
+            keys = engine.keys(self.task.request.id)
+            self.writer = engine.writer(keys, "deliver", append=self.task.stream_append)
+            return self._write_all(self.writer, chunks)
         except (StreamCancelled, StreamExists, StreamSuperseded) as error:
             if error.stream_id != str(self.task.request.id):
                 raise
             if isinstance(error, StreamCancelled):
                 self._mark_revoked()
             raise Ignore from None  # it passes through `autoretry_for`, and stores no result
+
+    def _write_all(self, writer: StreamWriter, chunks: _Chunks) -> Any:
+        token = running.set(stream := stream_of(writer))
+        try:
+            with closing(chunks):
+                while True:
+                    chunk = next(chunks)
+                    if not self.released:  # a `finally` may yield while its Retry is on the way out
+                        writer.write("" if chunk is None else chunk)
+        except Exception as end:
+            if stream.stopped:  # however the task has ended, the stop is why
+                writer.write("")  # which raises it
+            if isinstance(end, StopIteration):
+                return end.value
+            raise
+        finally:
+            running.reset(token)
 
     def release(self, timeout: float) -> None:
         if self.writer and not self.released:

@@ -1,9 +1,9 @@
 """Resumable streams as Django responses."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Unpack
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
@@ -19,7 +19,7 @@ from django.http import (
 
 from ._context import ResumableStreamContext
 from ._options import Seconds, StreamId, settings_to_arguments
-from ._producing.source import Source
+from ._sources.forms import Source, StreamOptionArguments
 from .http import Format, respond
 from .http._body import Body
 
@@ -55,8 +55,15 @@ def stream_response(
     format: Format = "events",
     heartbeat: Seconds | None = 15,
     headers: Mapping[str, str] | None = None,
+    render: Callable[[str], str] | None = None,
+    last_lines: int | None = None,
+    **stream_options: Unpack[StreamOptionArguments],
 ) -> HttpResponseBase:
-    """Start or resume the stream for this request. Without `make_stream`, only resume."""
+    """Start or resume the stream for this request. Without `make_stream`, only resume.
+
+    The arguments are those of `resumable_sync.http.respond`. Trouble with a stream or Redis becomes
+    a status. A wrong argument raises `TypeError` or `ValueError`.
+    """
     answer = respond(
         get_context(),
         request.META,
@@ -65,6 +72,9 @@ def stream_response(
         format=format,
         heartbeat=heartbeat,
         headers=headers,
+        render=render,
+        last_lines=last_lines,
+        **stream_options,
     )
     body = answer.body
     if not isinstance(body, Body):

@@ -73,17 +73,18 @@ class Feeds:
         producer = self.local_producer(keys.stream_id)
         if producer and producer.feed.life == page.life and page.phase is not Phase.PENDING:
             producer.feed.wakeups.add(wakeup)
+            producer.visits += 1
             return producer.feed
         if not page.phase.live:
             feed = Feed(keys, page.life, page.length)
-            feed.finish(page.phase)
+            feed.finish(page.phase, message=page.message)
             return feed
         with self._membership:
             remote = self._by_life.get(page.life)
             if remote is None or remote.ending:
+                self._watchdog.watch(keys)  # first, since it may raise
                 remote = self._by_life[page.life] = RemoteFeed(keys, page.life, page.length, time.monotonic())
                 self.by_channel.setdefault(keys.log, []).append(remote)
-                self._watchdog.watch(keys)
                 if self._listener:
                     self._listener.add(keys.log, self)  # its confirmation has us look for what was missed
             remote.wakeups.add(wakeup)

@@ -71,3 +71,9 @@ def _after_units(text: str, units: int) -> str:
     if units and text[at] > "\uffff":  # inside a pair: its second half, as JavaScript's slice gives
         return chr(0xDC00 + (ord(text[at]) & 0x3FF)) + text[at + 1 :]
     return text[at + units :]
+
+
+def last_lines_of(value: object, *, other_position: bool = False) -> int | None:
+    if value is not None and other_position:
+        raise ValueError("pass either last_lines or another position, not both")
+    return None if value is None else count("last_lines", value, least=0)

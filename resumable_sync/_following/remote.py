@@ -1,21 +1,25 @@
 """The feed of a stream that is produced elsewhere. No I/O or clock."""
 
+import math
+
 from .._feed import SEGMENT_CHUNKS, Feed
 from .._runtime import short_lock
 from .._states import Phase
 from .._storage import batches
 from .._storage.keys import Keys
-from .._storage.store import Status
+from .._storage.store import Status, public_message
 
 
 class RemoteFeed(Feed):
     """Messages may be lost, repeated or out of order: what does not follow on is left to the log."""
 
-    __slots__ = ("_lock", "heard")
+    __slots__ = ("_lock", "heard", "lost_since", "report_at")
 
     def __init__(self, keys: Keys, life: str, start: int, now: float) -> None:
         super().__init__(keys, life, start)
         self.heard = now  # when Redis last spoke of this stream
+        self.lost_since = 0.0  # since when Redis has said so
+        self.report_at = math.inf  # when to tell a producer with `unwatched_timeout` of its readers here
         self._lock = short_lock()  # listeners and senders both bring news
 
     def take_message(self, start: int, end: int, kind: str, body: str) -> bool:
@@ -23,7 +27,8 @@ class RemoteFeed(Feed):
         missed = False
         with self._lock:
             if kind == batches.ENDING:
-                self.finish(Phase(body), end)
+                phase, _, message = body.partition(" ")
+                self.finish(Phase(phase), end, message=public_message(message))
             elif end <= self.end or self.ending:
                 pass
             elif kind in batches.WHOLE:
@@ -48,7 +53,7 @@ class RemoteFeed(Feed):
         missed = self.extend(status.length) or (phase in (Phase.DONE, Phase.FAILED) and not self.ending)
         if not phase.live:
             with self._lock:
-                self.finish(phase, status.length)
+                self.finish(phase, status.length, message=status.message)
         return missed
 
     def extend(self, length: int) -> bool:

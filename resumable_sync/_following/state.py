@@ -5,7 +5,7 @@ Invariants:
 1. `offset` counts the characters that have been handed out or skipped, all of them in one `life`.
 2. Text is taken only where it continues what was taken before: from the feed, or else from the log.
 3. The end comes after all text that the feed or the log is known to have, unless that text is void.
-4. A reader moves to another life only if it has passed nothing of the first.
+4. A reader moves to another life only if that one has kept all that it has passed.
 """
 
 from enum import Enum, auto
@@ -29,7 +29,6 @@ from .._storage.store import Page
 from .positions import Position, drop_units
 
 _ERRORS: dict[Phase, tuple[type[StreamInterrupted], str]] = {
-    Phase.FAILED: (StreamFailed, ""),
     Phase.CANCELLED: (StreamCancelled, ""),
     Phase.DELETED: (StreamCancelled, "it was deleted"),
     Phase.LOST: (ProducerLost, ""),
@@ -54,7 +53,7 @@ class ReaderState:
         self.feed = _NO_FEED
         self._stream_id = stream_id
         self._start = position
-        self._begun = False
+        self._begun = self._restarted = False
         self._units = position.units  # still to skip
         self._cursor = FeedCursor(_NO_FEED)
         self._unread: list[bytes] = []  # a page's batches, last first; as chunks they take far more room
@@ -62,10 +61,15 @@ class ReaderState:
         self._parts: list[str] = []  # of a long chunk
         self._ending: Phase | None = None  # once it is known better than the feed knows it
         self._cause: BaseException | None = None
+        self._message: str | None = None
 
     @property
     def position(self) -> Position:
         return self.position_at(self.offset)
+
+    @property
+    def text_is_gone(self) -> bool:
+        return self._ending in (Phase.DELETED, Phase.UNKNOWN)
 
     def position_at(self, offset: int) -> Position:
         """The position of a caller who has not yet used all that was handed out."""
@@ -76,7 +80,7 @@ class ReaderState:
         position = self.position
         if page.phase.state is None:
             raise StreamNotFound(self._stream_id)
-        if position.past_start and (page.life != position.life if position.life else page.replaced):
+        if position.past_start and not page.continues(*position):
             raise StreamRestarted(self._stream_id, offset=position.offset)
         if page.length and not page.has_text and not page.phase.live:
             raise StreamExpired(self._stream_id, f"it is {page.phase.state}")
@@ -116,12 +120,17 @@ class ReaderState:
                 return Step.READ_LOG
             elif not ending:
                 return Step.WAIT
+            elif (
+                self._parts and ending is Phase.DONE
+            ):  # a producer died in mid-chunk, and the next added nothing
+                self._ready, self._parts = ["".join(self._parts)], []
             else:
                 break
-        passed_nothing = not self._begun and not (self._start.life and self._start.past_start)
-        if ending is Phase.PENDING or (ending is Phase.REPLACED and passed_nothing):
-            return Step.ATTACH  # its producer here has let go, or its text was replaced unseen
-        self._ending, self._cause = ending, feed.cause if ending is feed.ending else None
+        if ending is Phase.PENDING or (ending is Phase.REPLACED and not self._restarted):
+            return Step.ATTACH  # its producer here has let go, or another life may continue its text
+        if ending is feed.ending:
+            self._cause, self._message = feed.cause, feed.message
+        self._ending = ending
         return Step.END
 
     def log_read(self, page: Page) -> bool:
@@ -140,15 +149,19 @@ class ReaderState:
                 return False
             if page.length > fetched or page.phase is Phase.DONE:
                 raise StreamExpired(self._stream_id, f"it is {page.phase.state}")
-            self._ending = page.phase
+            self._ending, self._message = page.phase, page.message
         return True
 
     def attach_again(self, page: Page) -> bool:
-        """As `attach`, but a stream that has gone is an ending. Returns whether `use` must follow."""
+        """As `attach`, but a text that has gone is an ending. Returns whether `use` must follow."""
         if page.phase.state is None:
             self._ending = page.phase
             return False
-        self.attach(page)
+        try:
+            self.attach(page)
+        except StreamRestarted:
+            self._ending, self._restarted = Phase.REPLACED, True
+            return False
         return True
 
     def error(self) -> ResumableStreamError | None:
@@ -156,6 +169,8 @@ class ReaderState:
         error: ResumableStreamError
         if self._ending is Phase.UNREACHABLE:
             error = BackendUnavailable(self._stream_id, str(self._cause or "its start was withdrawn"))
+        elif self._ending is Phase.FAILED:
+            error = StreamFailed(self._stream_id, self._message or "", self.offset, self._message)
         elif self._ending in _ERRORS:
             kind, detail = _ERRORS[self._ending]
             error = kind(self._stream_id, detail, self.offset)

@@ -55,7 +55,7 @@ class Watchdog:
         for feed in feeds:
             if now - feed.heard >= self._patience + self._services.options.lease and feed in self._checking:
                 feed.finish(Phase.UNREACHABLE, cause=Unavailable("no answer came"))
-            elif now - feed.heard >= self._patience and feed not in self._checking:
+            elif (now - feed.heard >= self._patience or now >= feed.report_at) and feed not in self._checking:
                 self.check(feed)
         self._sweep_at = now + self._tick if feeds else 0.0
         return self._sweep_at or None
@@ -63,12 +63,16 @@ class Watchdog:
     def _take_answer(self, feed: RemoteFeed, asked_at: float, answer: Status | Unavailable) -> None:
         self._checking.discard(feed)
         if isinstance(answer, Unavailable):
+            feed.lost_since = 0.0
             if time.monotonic() - feed.heard >= self._patience + self._services.options.lease:
                 feed.finish(Phase.UNREACHABLE, cause=answer)
             return
-        if answer.phase is Phase.LOST and asked_at < self._store.client.failed_at + self._grace:
+        feed.lost_since = (feed.lost_since or asked_at) if answer.phase is Phase.LOST else 0.0
+        if asked_at < min(feed.lost_since, self._store.client.failed_at) + self._grace and feed.lost_since:
             # Redis is just back, maybe with old deadlines, and a live producer may not have renewed yet.
             answer = answer._replace(phase=Phase.RUNNING)
+        if answer.unwatched_timeout:
+            feed.report_at = asked_at + answer.unwatched_timeout / 3
         was_quiet = asked_at - feed.heard >= self._patience and not self._polling
         if feed.take_status(answer) and was_quiet:
             self._services.monitor.count("repairs")

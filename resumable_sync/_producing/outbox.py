@@ -1,6 +1,7 @@
 """This process's producers, and the times at which each of them is sent to Redis."""
 
 import logging
+import math
 import time
 from collections import deque
 
@@ -14,11 +15,13 @@ from .._storage import batches
 from .._storage.keys import Keys, inbox_channel
 from .._storage.listener import Listener
 from .._storage.scripts import Unavailable
-from .._storage.store import ClaimMode, Store, new_token
+from .._storage.store import ClaimMode, Store, Terms, new_token
 from .producer import Producer
 from .state import Mode
+from .unwatched import Unwatched
 from .withdrawals import Withdrawals
 
+CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`, and for `on_end`
 _TICK = 0.1
 _UNFOLLOWED_INTERVAL = 0.45
 _LINGER = 5  # how long the thread and the inbox outlast the last producer
@@ -46,6 +49,8 @@ class Outbox:
         self.withdrawals = Withdrawals(services.options, store)
         self.emptied = Condition(services.runtime)
         self.removed_at = 0.0
+        self.holding: dict[Producer, float] = {}  # until when each one's readers wait for `on_end`
+        self._unwatched = Unwatched(store)
         self._store = store
         self._listener = listener
         self._inbox = inbox_channel(services.options.key_prefix, new_token())
@@ -70,11 +75,11 @@ class Outbox:
         # In an outage the inbox may be down too, and a follower's greeting unheard.
         return self.services.monitor.redis_down or not self.client.counts_listeners
 
-    def claim(self, keys: Keys, mode: ClaimMode, *, may_idle: bool) -> Producer | Phase:
+    def claim(self, keys: Keys, mode: ClaimMode, terms: Terms, *, may_idle: bool) -> Producer | Phase:
         """Become the stream's producer, or return the phase that stands in the way."""
         options = self.services.options
         self.withdrawals.send_and_wait(keys.stream_id)
-        producer = Producer(self, keys)
+        producer = Producer(self, keys, has_on_end=terms.has_on_end)
         with self._lock:
             if len(self.producers) >= options.max_producers:
                 raise LimitExceeded(keys.stream_id, f"max_producers is {options.max_producers}")
@@ -83,11 +88,13 @@ class Outbox:
         try:
             if (first or not self._listening) and not self._worker.wake():
                 raise LimitExceeded(keys.stream_id, "no thread can be started")
-            claim = self._store.claim(keys, mode, producer.owner, self._inbox, options.lease)
+            claim = self._store.claim(keys, mode, producer.owner, self._inbox, options.lease, terms)
             if isinstance(claim, Phase):
                 return claim
             if not may_idle:
                 self._silent_since[producer] = time.monotonic()
+            if terms.unwatched_timeout:
+                self._unwatched.add(producer, terms.unwatched_timeout)
             producer.claimed(claim)
             with self._lock:
                 if producer.owner in self.producers:
@@ -121,6 +128,15 @@ class Outbox:
         self._failing.discard(producer)
         if not self._failing:
             self.services.monitor.working(self)
+
+    def note_holding(self, producer: Producer) -> None:
+        self.holding.setdefault(producer, time.monotonic() + self.services.options.lease)
+
+    def release_held(self, now: float) -> None:
+        for producer, until in list(self.holding.items()):
+            if now >= until or not producer.state.holding or producer.settled:
+                self.holding.pop(producer, None)
+                producer.release_end()
 
     def note_backlog(self, producer: Producer, size: int) -> None:
         with self._lock:
@@ -209,7 +225,10 @@ class Outbox:
         if now >= self._renew_at:
             self._renew_at = now + self._renewal_interval
             self._renew(now)
-        if _shutdown.out_of_time():
+        self._unwatched.check(now)
+        time_left = _shutdown.time_left()
+        self.release_held(now if time_left > -CLEANUP_TIME else math.inf)
+        if time_left <= 0:
             self.abandon()
         return min(now + _TICK, self._send_at, self._retry_at, self._renew_at) if wanted else None
 
@@ -238,6 +257,4 @@ class Outbox:
             elif producer.active:
                 producer.active, self._silent_since[producer] = False, now
             elif idle_timeout and now - since >= idle_timeout:
-                detail = f"its source was silent for idle_timeout, {idle_timeout:g} seconds"
-                if producer.stop(Phase.FAILED, error := LimitExceeded(producer.keys.stream_id, detail)):
-                    self.services.monitor.log(logging.ERROR, "Stream %r failed", error.stream_id, error=error)
+                producer.pass_limit(f"its source was silent for idle_timeout, {idle_timeout:g} seconds")

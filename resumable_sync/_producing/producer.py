@@ -1,21 +1,23 @@
 """The producing end of one stream: takes chunks into memory, and carries out what its state decides."""
 
+import json
 import logging
 import time
 from collections.abc import Callable, Iterable
 from os import getpid
 from typing import TYPE_CHECKING, Any
 
-from .._errors import LimitExceeded
+from .._errors import LimitExceeded, PublicError
 from .._feed import SEGMENT_CHUNKS, WINDOW_SEGMENTS, Feed
 from .._runtime import Condition, short_lock
 from .._states import Phase
 from .._storage import scripts
 from .._storage.batches import BATCH_CHARACTERS
+from .._storage.client import milliseconds
 from .._storage.keys import Keys
 from .._storage.store import Claim, new_token
 from .._surroundings.gate import Gate
-from .state import Answer, Change, LogAt, Mode, ProducerState
+from .state import Answer, Change, LogAt, Mode, ProducerState, Sealed
 
 if TYPE_CHECKING:
     from .outbox import Outbox
@@ -32,7 +34,7 @@ class Producer:
 
     script = scripts.APPEND
 
-    def __init__(self, outbox: "Outbox", keys: Keys) -> None:
+    def __init__(self, outbox: "Outbox", keys: Keys, *, has_on_end: bool) -> None:
         services = outbox.services
         self.keys = keys
         self.owner = new_token()
@@ -42,6 +44,9 @@ class Producer:
         self.cause: BaseException | None = None
         self.gate: Gate | None = None
         self.active = True  # the source has yielded since the outbox last looked
+        self.interrupted = False  # it was stopped while its source was running
+        self.first_chunk_at = 0.0
+        self.visits = 0  # of readers in this process
         self.settled = False  # there is an outcome, and the outbox has let go
         self._outbox = outbox
         self._services = services
@@ -49,10 +54,14 @@ class Producer:
         self._flushed = False
         self._room_until = min(self.feed.full_at, services.options.max_stream_size)
         self._when_settled: list[Callable[[], object]] | None = []
+        self._when_stopped: list[Callable[[], object]] | None = []
+        self._on_verdict: Callable[[Phase], object] | None = None
+        self._history = [self.feed.tail] if has_on_end else None  # every segment, for `on_end`
+        self.state.holding = has_on_end
         self._progress = Condition(services.runtime)
         self._lock = short_lock()
 
-    def add(self, chunks: Iterable[str]) -> bool:
+    def add(self, chunks: Iterable[str | None], *, may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
         feed, state, lock, clock = self.feed, self.state, self._lock, time.monotonic
         runtime = self._services.runtime
@@ -62,23 +71,23 @@ class Producer:
             self.active = True
             if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
                 return False
-            new_segment = False
+            full = False
             with lock:  # against `stop`: what a reader here is shown must be sent too
                 if state.ending:
                     return False
                 if chunk:
                     end = feed.end + len(chunk)
-                    if end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS:
-                        new_segment = self._make_room(end)
-                    # In this order, a signal handler that raises cannot come between the two.
-                    feed.end = end
-                    feed.tail.append(chunk)
-            if new_segment:
-                self._wait_for_room()
+                    full = end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS
+                    if not full or self._make_room(end):
+                        # In this order, a signal handler that raises cannot come between the two.
+                        feed.end = end
+                        feed.tail.append(chunk)
+            if full and not self._segment_begun(end, may_wait):
+                return False
             if feed.awaited and chunk:
                 self._outbox.pacer.wake_readers(feed, feed.woken_at)
             if not self._queued and chunk:
-                self._queued = True
+                self._queued, self.first_chunk_at = True, self.first_chunk_at or clock()
                 self._outbox.schedule(self, soon=state.followed)
             if clock() > runtime.pace_at:
                 runtime.pace()
@@ -91,16 +100,42 @@ class Producer:
 
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
         """Take no more text, and have `ending` stored after what there is. The first call wins."""
+        details = milliseconds(span)
+        if cause:
+            message = json.dumps(cause.message) if isinstance(cause, PublicError) else ""
+            details = f"{'_'.join(type(cause).__name__.split())} {message}".encode(errors="replace")
         with self._lock:
             if self.state.ending is None:
                 self.cause = cause
-            first = self.state.stop(ending, span)
+            first = self.state.stop(ending, details)
         self._act()
         return first
+
+    def finish(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
+        """As `stop`, for a source that has ended by itself, and so needs no word of it."""
+        with self._lock:
+            if self.state.ending is None:
+                self._when_stopped = None
+        return self.stop(ending, cause, span)
+
+    def pass_limit(self, detail: str) -> None:
+        if self.stop(Phase.FAILED, error := LimitExceeded(self.keys.stream_id, detail)):
+            self._services.monitor.log(logging.ERROR, "Stream %r failed", error.stream_id, error=error)
 
     def claimed(self, claim: Claim) -> None:
         self.replaced = claim.replaced
         self._change(self.state.claimed, claim)
+
+    def release_end(self) -> None:
+        """Let readers see the end: `on_end` has returned, or has had its time."""
+        with self._lock:
+            self.state.release()
+        self._act()
+        self._outbox.emptied.notify()
+
+    def take_history(self) -> list[str]:
+        segments, self._history = self._history or [], None
+        return [chunk for segment in segments for chunk in segment]
 
     def notice(self, phase: Phase) -> None:
         self._change(self.state.notice, phase)
@@ -110,15 +145,17 @@ class Producer:
         self._services.monitor.log(
             logging.ERROR, "The end of stream %r could not be stored", self.keys.stream_id
         )
-        self.feed.finish(self.state.ending or Phase.LOST, cause=self.cause)
+        self.release_end()
+        self._end_feed(self.state.ending or Phase.LOST)
         self._change(self.state.conclude, Phase.LOST)
 
     def renew(self) -> None:
         with self._lock:
             self.state.renewal_due = True
-        self.send()
+        self._outbox.client.submit(self, urgent=True)
 
     def send(self) -> None:
+        self.state.text_due = True
         self._outbox.client.submit(self, urgent=self.state.renewal_due)
 
     def when_settled(self, callback: Callable[[], object]) -> None:
@@ -127,6 +164,19 @@ class Producer:
             if self._when_settled is not None:
                 return self._when_settled.append(callback)
         callback()
+
+    def when_stopped(self, callback: Callable[[], object]) -> None:
+        """As `when_settled`. It is never called if the source ends by itself."""
+        with self._lock:
+            if self._when_stopped is not None:
+                return self._when_stopped.append(callback)
+        if self.interrupted:
+            callback()
+
+    def on_verdict(self, callback: Callable[[Phase], object]) -> None:
+        """As `when_settled`, for the one callback that `release_end` must follow."""
+        self._on_verdict = callback
+        self._act()
 
     def wait_until_settled(self, timeout: float) -> bool:
         return self._progress.wait_for(lambda: self.settled, timeout)
@@ -178,45 +228,69 @@ class Producer:
             self.send()
         if not state.ending or state.mode is Mode.CLAIMING:
             return
-        callbacks = None
-        if state.outcome:
-            with self._lock:
-                callbacks, self._when_settled = self._when_settled, None
-            if callbacks is None:
-                return  # another thread is settling it
+        with self._lock:
+            verdict, ending = state.verdict, state.ending_for_readers
+            stop_callbacks, self._when_stopped = self._when_stopped, None
+            self.interrupted |= stop_callbacks is not None
+            on_verdict = self._on_verdict if verdict else None
+            if on_verdict:
+                self._on_verdict = None
+            settling = ending and state.outcome
+            callbacks = self._when_settled if settling else None
+            if settling:
+                self._when_settled = None
+        for callback in stop_callbacks or ():
+            callback()
+        if state.holding:
+            self._outbox.note_holding(self)
+        if on_verdict and verdict and state.ending is not Phase.UNREACHABLE:
+            on_verdict(verdict)
+        if callbacks is not None:
             self._outbox.remove(self)  # first, so that a reader who has seen the end finds it in `stats`
-        if ending := state.ending_for_readers:
-            self.feed.finish(ending, cause=self.cause if ending is Phase.FAILED else None)
+        if ending and (callbacks is not None or not settling):  # else another thread is settling it
+            self._end_feed(ending)
         if callbacks is not None:
             self.settled = True
             for callback in callbacks:
                 callback()
         self._progress.notify()
 
+    def _end_feed(self, ending: Phase) -> None:
+        cause = self.cause if ending is Phase.FAILED else None
+        self.feed.finish(
+            ending, cause=cause, message=cause.message if isinstance(cause, PublicError) else None
+        )
+
     def _make_room(self, end: int) -> bool:
+        """Returns False if the text would be too long."""
         feed, state, limit = self.feed, self.state, self._services.options.max_stream_size
         if end > limit:
-            raise LimitExceeded(self.keys.stream_id, f"max_stream_size is {limit} characters")
-        if not feed.tail:
             return False
-        if (
-            state.mode is Mode.FORGOTTEN
-        ):  # the log cannot serve a slow reader, so keep all that there is room for
+        if not feed.tail:
+            self._room_until = min(feed.full_at, limit)
+            return True
+        if state.mode is Mode.FORGOTTEN:  # the log cannot serve a slow reader, so keep what fits
             feed.start_segment(needed_from=end if self._outbox.short_of_memory(self) else 0)
         else:
             feed.start_segment(needed_from=state.stored)
         self._room_until = min(feed.full_at, limit)
+        if self._history is not None:
+            self._history.append(feed.tail)
         return True
 
-    def _wait_for_room(self) -> None:
+    def _segment_begun(self, end: int, may_wait: bool) -> bool:
+        if end > (limit := self._services.options.max_stream_size):
+            self.pass_limit(f"max_stream_size is {limit} characters")
+            return False
         self.feed.wake()
         self._outbox.note_backlog(self, self._backlog_bytes())
         if not self.state.failing_since:
             self.send()
-        while not self._progress.wait_for(self._has_room, 0.25):
+        while may_wait and not self._progress.wait_for(self.has_room, 0.25):
             pass
+        return True
 
-    def _has_room(self) -> bool:
+    def has_room(self) -> bool:
         state, segments = self.state, self.feed.segments
         if state.ending or state.mode is Mode.FORGOTTEN or not self._services.runtime.alive:
             return True
@@ -242,12 +316,19 @@ class Producer:
 def _parse(answer: bytes) -> Answer:
     if answer.startswith(b"@"):
         return LogAt(answer[1:])
+    if answer.startswith(b"="):
+        return Sealed(Phase(answer[1:].decode()))
     # Keys that something else has overwritten are no longer this stream's.
     return Phase.UNKNOWN if answer.startswith(b"!") else Phase(answer.decode())
 
 
 def _plain(chunk: object) -> str:
     """Readers here must get what Redis would give them, whatever a subclass does when it is formatted."""
+    if chunk is None:
+        return ""
     if not isinstance(chunk, str):
-        raise TypeError(f"a chunk must be a str, not {type(chunk).__name__}")
+        advice = (
+            "; make one with json.dumps or resumable_sync.http.sse" if isinstance(chunk, dict | list) else ""
+        )
+        raise TypeError(f"a chunk must be a str, not {type(chunk).__name__}{advice}")
     return str.__str__(chunk)

@@ -9,6 +9,8 @@ Invariants:
    covers a lost reply, an outage, and a failover that lost the tail.
 5. `ending` is set once, and the feed takes no text after it. It is sent after all of the text.
 6. `outcome` is set once, when nothing more will be sent. It is Redis's word on the ending where there is one.
+7. While `holding`, no ending is stored or shown. It is sealed in Redis instead, so that no cancel can
+   change it, and becomes the `verdict` that `on_end` is told. If Redis fails, it does not wait for the seal.
 
     CLAIMING -> SENDING <-> UNSURE -> GIVING_UP -> FORGOTTEN
                    '------------'------------------^   (Redis no longer knows the stream)
@@ -21,7 +23,6 @@ from .._feed import Feed, FeedCursor
 from .._states import Phase
 from .._storage import batches
 from .._storage.batches import BATCH_CHARACTERS
-from .._storage.client import milliseconds
 from .._storage.store import Claim, offsets
 
 _BATCHES_A_TURN = 8
@@ -45,7 +46,13 @@ class LogAt(NamedTuple):
     head: bytes
 
 
-Answer = int | Phase | LogAt  # a number counts the listeners of a change that was made
+class Sealed(NamedTuple):
+    """The answer to a seal."""
+
+    ending: Phase
+
+
+Answer = int | Phase | LogAt | Sealed  # a number counts the listeners of a change that was made
 
 
 class Mode(Enum):
@@ -63,8 +70,10 @@ class ProducerState:
         self.followed = False
         self.ending: Phase | None = None
         self.outcome: Phase | None = None
+        self.holding = False  # readers are to wait for `on_end`
         self.failing_since = 0.0  # since when no text has got through
         self.renewal_due = False
+        self.text_due = False  # so a renewal that takes the text's turn must be followed by it
         self.resends = 0  # how often Redis had lost text
         self.chunks_taken = 0  # for the last exchange
         self._owner = owner.encode()
@@ -72,7 +81,8 @@ class ProducerState:
         self._lease = lease
         self._head = b"0-0"
         self._units = 0
-        self._span = 0.0
+        self._details = b""  # that go with the ending
+        self._sealed: Phase | None = None
         self._in_flight: list[Change] = []
         self._cursor = FeedCursor(feed)
         self._long_chunk, self._long_at = "", 0
@@ -86,21 +96,39 @@ class ProducerState:
         """Whether the next exchange should begin at once."""
         if self._in_flight or self.outcome or self.mode in (Mode.CLAIMING, Mode.FORGOTTEN):
             return False
-        return bool(self._more or self._greeted or self.renewal_due or self.ending)
+        return bool(
+            self._more
+            or self._greeted
+            or self.renewal_due
+            or (self.ending and not (self.holding and self._sealed))
+        )
+
+    @property
+    def verdict(self) -> Phase | None:
+        """The ending, once it is as sure as it can be. It does not wait for a Redis that is down."""
+        return self.outcome or self._sealed or (self.ending if self.failing_since else None)
 
     @property
     def ending_for_readers(self) -> Phase | None:
-        """This process's readers have all the text, and need not wait for a Redis that is down."""
-        return self.outcome or (self.ending if self.failing_since else None)
+        if self.holding and self.outcome not in (Phase.DELETED, Phase.REPLACED):
+            return None
+        return self.outcome or (self.verdict if self.failing_since else None)
 
     def claimed(self, claim: Claim) -> None:
         self._feed.life, self.followed, self.mode = claim.life, claim.followed, Mode.SENDING
+        self._head, (self.stored, self._units) = claim.head, offsets(claim.head)
+        if self.stored:
+            self._feed.skip_to(self.stored)
 
-    def stop(self, ending: Phase, span: float = 0) -> bool:
+    def release(self) -> None:
+        self.holding = False
+
+    def stop(self, ending: Phase, details: bytes = b"") -> bool:
         """Have `ending` stored after the text that there is. Returns whether this is the first ending."""
         first = self.ending is None
         if first:
-            self.ending, self._span = ending, span
+            self.ending, self._details = ending, details
+            self.holding &= ending is not Phase.UNREACHABLE  # a withdrawn claim has no ending to tell
         if self.mode is Mode.FORGOTTEN:
             self.outcome = self.outcome or self.ending
         return first
@@ -126,8 +154,9 @@ class ProducerState:
             changes = [Change(self._owner, ANY_HEAD, b"lost")]
         elif self.mode is Mode.UNSURE or self.renewal_due:
             changes = [Change(self._owner, self._head, _RENEW)]
+            self._more |= self.text_due and self.stored < self._feed.end
         else:
-            changes = self._text_and_ending(always_publish)
+            changes, self.text_due = self._text_and_ending(always_publish), False
         self._in_flight, self.renewal_due = changes, False
         return changes
 
@@ -139,7 +168,9 @@ class ProducerState:
             if isinstance(answer, int) or answer is Phase.RUNNING or answer is Phase.STOPPING:
                 self._made(change, answer)
                 continue
-            if not isinstance(answer, LogAt):
+            if isinstance(answer, Sealed):
+                self._sealed, self.failing_since = answer.ending, 0.0
+            elif not isinstance(answer, LogAt):
                 self._ended_in_redis(answer)
             elif change.action == _RENEW:
                 self._resume_from(answer.head)
@@ -176,8 +207,10 @@ class ProducerState:
             changes.append(Change(self._owner, head, action, head := b"%d-%d" % (offset, units), batch))
             self.chunks_taken += len(chunks)
         self._more = offset < feed.end
-        if ending and not self._more:
-            changes.append(Change(self._owner, head, ending.encode(), milliseconds(self._span)))
+        if ending and not self._more and not self.holding:
+            changes.append(Change(self._owner, head, ending.encode(), self._details))
+        elif ending and not self._more and not self._sealed:
+            changes.append(Change(self._owner, head, b"seal", ending.encode()))
         return changes
 
     def _next_chunks(self, offset: int) -> tuple[list[str], bool]:

@@ -22,7 +22,7 @@ class Withdrawals:
     """Any thread may call it. A withdrawal names its owner, so sending it twice or late does no harm."""
 
     def __init__(self, options: Options, store: Store) -> None:
-        self.waiting: dict[str, _Withdrawal] = {}  # by stream id; each stays until it is answered
+        self.waiting: dict[bytes, _Withdrawal] = {}  # by owner; each stays until it is answered
         self._options = options
         self._store = store
 
@@ -32,7 +32,7 @@ class Withdrawals:
         change = Change(owner.encode(), ANY_HEAD, action, milliseconds(self._options.lease))
         if len(self.waiting) < self._options.max_producers:
             until = time.monotonic() + self._options.retention
-            self.waiting.setdefault(keys.stream_id, _Withdrawal(keys, change, until))
+            self.waiting[change.owner] = _Withdrawal(keys, change, until)
 
     def send_all(self) -> None:
         for each in list(self.waiting.values()):
@@ -40,10 +40,9 @@ class Withdrawals:
 
     def send_and_wait(self, stream_id: str) -> None:
         """Before a caller tries the id again, and takes its own claim for a running stream."""
-        if withdrawal := self.waiting.get(stream_id):
+        for withdrawal in [each for each in list(self.waiting.values()) if each.keys.stream_id == stream_id]:
             self._answered(withdrawal, self._store.call(APPEND, withdrawal.keys, *withdrawal.change))
 
     def _answered(self, withdrawal: _Withdrawal, answer: object) -> None:
-        over = not isinstance(answer, Unavailable) or time.monotonic() > withdrawal.until
-        if over and self.waiting.get(withdrawal.keys.stream_id) is withdrawal:
-            self.waiting.pop(withdrawal.keys.stream_id, None)
+        if not isinstance(answer, Unavailable) or time.monotonic() > withdrawal.until:
+            self.waiting.pop(withdrawal.change.owner, None)

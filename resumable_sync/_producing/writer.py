@@ -1,6 +1,7 @@
 """A producer for code that pushes text."""
 
-import logging
+import io
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -8,20 +9,40 @@ from .._errors import LimitExceeded, ProducerLost, StreamCancelled, StreamSupers
 from .._monitor import logger
 from .._options import Seconds, seconds
 from .._services import Services
+from .._sources.current import CurrentStream
 from .._states import Phase
 from .producer import Producer
 
 
-class StreamWriter:
-    """Pushes text into a stream, from any number of threads. Leaving its `with` block ends the stream."""
+class StreamWriter(io.TextIOBase):
+    """A text file that pushes into a stream, from any number of threads.
+
+    Leaving its `with` block ends the stream: as `DONE`, or as `FAILED` after an exception. A writer that is
+    dropped without that, or `close`, ends it as `LOST`.
+    """
+
+    encoding = "utf-8"
+    errors = "strict"
+    mode = "w"
 
     def __init__(self, services: Services, producer: Producer) -> None:
         self._services = services
         self._producer = producer
+        self._closed = False
+
+    @property
+    def name(self) -> str:
+        """The stream's id."""
+        return self._producer.keys.stream_id
+
+    @property
+    def closed(self) -> bool:
+        """Whether its block has been left, or `close` or `release` called."""
+        return self._closed
 
     @property
     def offset(self) -> int:
-        """How many characters have been written."""
+        """How many characters the stream has, those that `append` kept included."""
         return self._producer.feed.end
 
     @property
@@ -30,15 +51,31 @@ class StreamWriter:
         return self._phase in (Phase.CANCELLED, Phase.DELETED)
 
     def write(self, text: str) -> int:
-        """Add one chunk, and return its length."""
-        try:
-            if self._producer.add((text,)):
-                return len(text)
-        except LimitExceeded as error:
-            if self._producer.stop(Phase.FAILED, error):
-                self._services.monitor.log(logging.ERROR, "Stream %r failed", error.stream_id, error=error)
-            raise
+        """Add one chunk, and return its length.
+
+        Raises `StreamCancelled` after a cancel, `StreamSuperseded` after a takeover, `LimitExceeded`
+        past `max_stream_size`, `ProducerLost` after a shutdown, and `ValueError` once it is closed.
+        """
+        if text is None:
+            raise TypeError("a chunk must be a str, not NoneType")
+        if self._producer.add((text,)):
+            return len(text)
         raise self._refusal()
+
+    def writable(self) -> bool:
+        """True."""
+        return True
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called once, from another thread, if the stream is stopped while this is open.
+
+        If it has been stopped already, `callback` is called now. Raises `TypeError` unless it is a function.
+        """
+        stream_of(self).on_stop(callback)
+
+    def close(self) -> None:
+        """End the stream as leaving the `with` block does."""
+        self.__exit__(None, None, None)
 
     def flush(self) -> None:
         """Send what was written soon, whether or not anybody follows. Never waits."""
@@ -46,7 +83,8 @@ class StreamWriter:
 
     def release(self, timeout: Seconds = 3600) -> None:
         """Make the stream `PENDING` again for `timeout` seconds, for another attempt to take over."""
-        self._producer.stop(Phase.PENDING, span=seconds("timeout", timeout))
+        self._producer.finish(Phase.PENDING, span=seconds("timeout", timeout))
+        self._closed = True
         self._wait()
 
     def __enter__(self) -> Self:
@@ -55,7 +93,10 @@ class StreamWriter:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._producer.stop(Phase.DONE if error is None else Phase.FAILED, error) or self._phase in (
+        self._closed = True
+        if not self._services.runtime.alive:
+            return
+        if self._producer.finish(Phase.DONE if error is None else Phase.FAILED, error) or self._phase in (
             Phase.CANCELLED,
             Phase.FAILED,
         ):
@@ -63,7 +104,7 @@ class StreamWriter:
 
     def __del__(self) -> None:
         if self._services.runtime.alive:
-            self._producer.stop(Phase.LOST)  # or the outbox would renew its lease for ever
+            self._producer.finish(Phase.LOST)  # or the outbox would renew its lease for ever
 
     @property
     def _phase(self) -> Phase | None:
@@ -84,6 +125,12 @@ class StreamWriter:
             return StreamSuperseded(stream_id)
         if self._phase is Phase.LOST:
             return ProducerLost(stream_id, "its context was closed", self.offset)
+        if isinstance(limit := self._producer.cause, LimitExceeded) and not self._closed:
+            return LimitExceeded(*limit.args)
         if self._phase is None:
             return ValueError(f"the writer of stream {stream_id!r} belongs to the parent process")
         return ValueError(f"the writer of stream {stream_id!r} is closed")
+
+
+def stream_of(writer: StreamWriter) -> CurrentStream:
+    return CurrentStream(writer._services, writer._producer, None)

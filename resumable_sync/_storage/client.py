@@ -40,6 +40,7 @@ class Client:
         self._senders: dict[tuple[Address, bool], Sender] = {}
         self._reconnected_at = self._refreshed_at = -math.inf
         self._doubted = False
+        self._moved = False  # a sender may have come to another server than the listener is on
         self._refresher = Worker(services, "topology", self._refresh)
 
     @property
@@ -67,8 +68,11 @@ class Client:
     def accept(self, command: Command, reply: list[Any], address: Address) -> list[Any] | Unavailable:
         """A script's own reply, without the two values that common.lua adds."""
         published, from_replica = reply.pop(), reply.pop()
+        self._moved |= bool(from_replica)
         if from_replica and self._reconnect():
             return Unavailable("READONLY the server is a replica")
+        if self._moved and not from_replica and self._reconnect():
+            self._moved = False
         if published:
             self.on_published(published)
         monitor = self._services.monitor
@@ -117,7 +121,8 @@ class Client:
         self._services.monitor.failing((address, "writes") if only_writes else address, error)
         self.note_broken_connection()
 
-    def note_broken_connection(self) -> None:
+    def note_broken_connection(self, *, of_sender: bool = False) -> None:
+        self._moved |= of_sender and not self.is_cluster
         self.failed_at = time.monotonic()
         self.doubt_topology()
 

@@ -28,6 +28,7 @@ STATUS = Script("status", shared=True)
 CANCEL = Script("cancel")
 DELETE = Script("delete")
 NOTIFY = Script("notify")
+SERVER = Script("server", bulky=True)
 READ = Script("read", bulky=True)
 
 
@@ -56,7 +57,7 @@ class Job(Protocol):
     def receive(self, answers: list[Any]) -> None: ...
 
     def fail(self, error: Unavailable) -> None:
-        """The runs may or may not have happened. This can also come in place of `prepare`."""
+        """The runs may or may not have happened."""
 
 
 class Command:

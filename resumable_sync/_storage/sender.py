@@ -90,11 +90,9 @@ class Sender:
                 attempts.popleft()
         except Unavailable as error:
             # Whoever queued meanwhile shares the verdict, or a crowd would wait out a timeout each.
-            attempts += (
-                self._prepared(queue.popleft())
-                for queue in (self.urgent, self.ordinary)
-                for _ in range(len(queue))
-            )
+            for queue in (self.urgent, self.ordinary):
+                queued = [self._prepared(queue.popleft()) for _ in range(len(queue))]
+                attempts += [attempt for attempt in queued if attempt.runs]  # the rest are not ours to fail
             self._client.note_failure(self._address, error)
             while attempts:
                 attempts.popleft().job.fail(error)
@@ -123,7 +121,7 @@ class Sender:
         try:
             replies = self._connection.execute(commands)
         except Unavailable:  # an idle connection may have died unseen, and every script is safe to repeat
-            self._client.note_broken_connection()
+            self._client.note_broken_connection(of_sender=True)
             replies = self._connection.execute(commands)
         for (command, owners), reply in zip(packed, replies, strict=True):
             if not isinstance(reply, Unavailable):

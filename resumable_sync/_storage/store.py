@@ -1,8 +1,12 @@
 """The stored streams: one method for each script."""
 
+import json
+import os
 import secrets
+import socket
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from redis.crc import key_slot
@@ -24,12 +28,23 @@ class Claim(NamedTuple):
     life: str
     replaced: bool
     followed: bool
+    head: bytes = b"0-0"  # of the text that was kept
+
+
+class Terms(NamedTuple):
+    """What a producer asks for beyond the claim itself."""
+
+    append: bool = False
+    has_on_end: bool = False
+    unwatched_timeout: float | None = None
 
 
 class Status(NamedTuple):
     phase: Phase
     life: str
     length: int
+    unwatched_timeout: float = 0
+    message: str | None = None
 
 
 class Page(NamedTuple):
@@ -41,16 +56,33 @@ class Page(NamedTuple):
     has_text: bool = True
     first_end_units: int = 0  # where the first batch ends, in UTF-16 units
     batches: Sequence[bytes] = ()
+    message: str | None = None
+    kept: bytes = b""  # `<life>:<head>` for each earlier life that this one continues; `*` for bare offsets
+
+    def continues(self, life: str | None, offset: int, units: int) -> bool:
+        """Whether a position that was counted in `life`, or in an unnamed one, holds in this text."""
+        if life == self.life or (life is None and not self.replaced):
+            return True
+        heads = dict(entry.split(b":") for entry in self.kept.split())
+        characters, kept_units = offsets(heads.get((life or "*").encode(), b"0-0"))
+        return offset + units <= characters if offset else units <= kept_units
 
 
 def new_token() -> str:
     return secrets.token_hex(6)
 
 
+def public_message(stored: bytes | str) -> str | None:
+    return json.loads(stored) if stored else None
+
+
 def offsets(head: bytes) -> tuple[int, int]:
     """A log id as characters and UTF-16 units."""
     characters, units = head.split(b"-")
     return int(characters), int(units)
+
+
+_NO_TERMS = Terms()
 
 
 class Request:
@@ -83,25 +115,29 @@ class Store:
         self.tell_owner: Callable[[bytes], None] = lambda message: None
         self.client = client
         self._runtime = services.runtime
+        self._process = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
         self._timeout = services.options.io_timeout
         client.on_published = self._pass_on
 
-    def claim(self, keys: Keys, mode: ClaimMode, owner: str, inbox: bytes, span: float) -> Claim | Phase:
+    def claim(
+        self, keys: Keys, mode: ClaimMode, owner: str, inbox: bytes, span: float, terms: Terms = _NO_TERMS
+    ) -> Claim | Phase:
         """Returns the phase that stands in the way, if one does."""
-        args = (mode.encode(), owner.encode(), new_token().encode(), inbox, milliseconds(span))
-        verdict, *rest = self.call(scripts.CLAIM, keys, *args).decode().split(" ")
+        flags = b"a" * terms.append + b"e" * terms.has_on_end
+        watch = milliseconds(terms.unwatched_timeout) if terms.unwatched_timeout else b""
+        args = mode.encode(), owner.encode(), new_token().encode(), inbox, milliseconds(span), flags, watch
+        answer = self.call(scripts.CLAIM, keys, *args, self._process if inbox else b"")
+        verdict, *rest = answer.decode().split(" ")
         if verdict != "claimed":
             return Phase(verdict)
-        life, replaced, listeners = rest
-        return Claim(life, replaced == "1", listeners != "0")
+        life, replaced, listeners, head = rest
+        return Claim(life, replaced == "1", listeners != "0", head.encode())
 
     def read(self, keys: Keys, offset: int, *, utf16: bool = False) -> Page:
-        unit = b"utf16" if utf16 else b"characters"
-        phase, life, replaced, head, has_text, first, *batches = self.call(
-            scripts.READ, keys, b"%d" % offset, unit
-        )
+        answer = self.call(scripts.READ, keys, b"%d" % offset, b"utf16" if utf16 else b"characters")
+        phase, life, replaced, head, has_text, first, message, kept, *batches = answer
         facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
-        return Page(Phase(phase.decode()), life.decode(), *facts, batches)
+        return Page(Phase(phase.decode()), life.decode(), *facts, batches, public_message(message), kept)
 
     def status(self, keys: Keys) -> Status:
         return _status(self.call(scripts.STATUS, keys, b"look"))
@@ -124,37 +160,48 @@ class Store:
         self.call(scripts.DELETE, keys, b"")
 
     def call(self, script: Script, keys: Keys, *args: bytes) -> Any:
+        [answer] = self.call_each(script, [keys], *args)
+        if type(answer) is bytes and answer.startswith(b"!"):  # see `each_stream` in common.lua
+            raise BackendUnavailable(keys.stream_id, answer[1:].decode())
+        return answer
+
+    def call_each(self, script: Script, streams: list[Keys], *args: bytes) -> list[Any]:
         began = time.monotonic()
         while True:
-            answer = self._wait_for_answer(script, keys, args)
-            if type(answer) is bytes and answer.startswith(b"!"):  # see `each_stream` in common.lua
-                answer = Unavailable(answer[1:].decode())
-            if not isinstance(answer, Unavailable):
-                return answer
-            if answer.code != "TRYAGAIN" or time.monotonic() > began + self._timeout:
-                raise BackendUnavailable(keys.stream_id, str(answer))
-            time.sleep(_MOVING_SLOT_DELAY)
+            answers = self._wait_for_answers(script, streams, args)
+            for keys, answer in zip(streams, answers, strict=True):
+                if isinstance(answer, Unavailable):
+                    if answer.code != "TRYAGAIN" or time.monotonic() > began + self._timeout:
+                        raise BackendUnavailable(keys.stream_id, str(answer))
+                    time.sleep(_MOVING_SLOT_DELAY)
+                    break
+            else:
+                return answers
 
-    def _wait_for_answer(self, script: Script, keys: Keys, args: tuple[bytes, ...]) -> Any:
-        answers: list[Any] = []
-        wakeup = self._runtime.wakeup()
+    def _wait_for_answers(self, script: Script, streams: list[Keys], args: tuple[bytes, ...]) -> list[Any]:
+        answers: dict[int, Any] = {}
+        wakeup, wanted = self._runtime.wakeup(), len(streams)
 
-        def done(answer: Any) -> None:
-            answers.append(answer)
-            wakeup.set()
+        def done(n: int, answer: Any) -> None:
+            answers[n] = answer
+            if len(answers) == wanted:
+                wakeup.set()
 
         # The sender's own timeouts come sooner, unless its queue is long or a name or a credential is slow.
         patience = max(5 * self._timeout, 5)
-        request, deadline = Request(script, keys, args, done), time.monotonic() + patience
+        deadline = time.monotonic() + patience
+        requests = [Request(script, keys, args, partial(done, n)) for n, keys in enumerate(streams)]
         try:
-            self.client.submit(request)
-            while not answers:
+            for request in requests:
+                self.client.submit(request)
+            while len(answers) < wanted:
                 if time.monotonic() >= deadline or not self._runtime.alive:
-                    return Unavailable(f"no answer came in {patience:g} seconds")
+                    return [Unavailable(f"no answer came in {patience:g} seconds")] * wanted
                 wakeup.wait_until(deadline)
-            return answers[0]
+            return [answers[n] for n in range(wanted)]
         finally:
-            request.runs = ()  # if it has not been sent, it never will be
+            for request in requests:
+                request.runs = ()  # if it has not been sent, it never will be
             wakeup.close()
 
     def _pass_on(self, published: bytes) -> None:
@@ -167,5 +214,11 @@ class Store:
 
 
 def _status(answer: bytes) -> Status:
-    phase, life, head = answer.split(b" ")
-    return Status(Phase(phase.decode()), life.decode(), offsets(head)[0])
+    phase, life, head, watch, message = answer.split(b" ", 4)
+    return Status(
+        Phase(phase.decode()),
+        life.decode(),
+        offsets(head)[0],
+        int(watch or 0) / 1000,
+        public_message(message),
+    )

@@ -1,11 +1,13 @@
 """What a source takes along from the code that started it. Every way to start a source comes through here."""
 
+import asyncio
 import contextvars
+import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._monitor import logger
 from .gate import Gate
@@ -23,6 +25,11 @@ class Framework(Protocol):
     def entered(self) -> AbstractContextManager[object]:
         """Set the current thread up for a source, and tear that down afterwards."""
 
+    def run_on_loop(
+        self, loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, None]]
+    ) -> bool:
+        """Run async work to its end, and return True, if the framework has a way of its own to do that."""
+
     def report(self, error: Exception) -> None:
         """Send an exception where the framework sends its own. Called while it is being handled."""
 
@@ -32,6 +39,7 @@ class Surroundings:
 
     def __init__(self) -> None:
         self.gate: Gate | None = None
+        self.scopes: list[Callable[[], AbstractContextManager[object]]] = []  # more to enter, such as a span
         self._variables = contextvars.copy_context()
         found = [
             import_module(f"{__name__}.{name}").capture()
@@ -59,7 +67,32 @@ class Surroundings:
         with ExitStack() as stack:
             for framework in self._frameworks:
                 stack.enter_context(framework.entered())
+            for scope in self.scopes:
+                stack.enter_context(scope())
             yield
+
+    def call(self, name: str, callback: Callable[[], object], *, enter: bool = True) -> None:
+        """Call a user's callback as a source is run, and report what it raises."""
+
+        def work() -> None:
+            try:
+                with self.entered() if enter else nullcontext():
+                    try:
+                        if inspect.iscoroutine(result := callback()):
+                            result.close()
+                            raise TypeError(f"{name} is async; it must be a plain function")
+                    except Exception as error:
+                        self.report(error)
+                        raise
+            except Exception:
+                logger.exception("%s failed", name)
+
+        self.run(work) if enter else work()
+
+    def run_on_loop(
+        self, loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, None]]
+    ) -> bool:
+        return any(framework.run_on_loop(loop, work) for framework in self._frameworks)
 
     def report(self, error: BaseException) -> None:
         if isinstance(error, Exception):

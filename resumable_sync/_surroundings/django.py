@@ -5,6 +5,7 @@ users to forget. So the request and the response are found among the callers' lo
 """
 
 import inspect
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from asgiref.sync import SyncToAsync, async_to_sync
 from django.apps import apps
 from django.core.exceptions import RequestDataTooBig
 from django.core.signals import got_request_exception
@@ -76,6 +78,16 @@ class _Django:
                 yield
         finally:
             connections.close_all()
+
+    def run_on_loop(self, loop: object, work: Any) -> bool:
+        """Through asgiref, the ORM's async calls run in this thread, with its connections and tenant."""
+        local = SyncToAsync.threadlocal  # where asgiref looks for the loop that it is to use
+        local.main_event_loop, local.main_event_loop_pid = loop, os.getpid()
+        try:
+            async_to_sync(work)()
+        finally:
+            local.main_event_loop = local.main_event_loop_pid = None
+        return True
 
     def report(self, error: Exception) -> None:
         if self._request:

@@ -65,6 +65,9 @@ class _Flask:
             except Exception:
                 logger.exception("A teardown function failed after a stream's source")
 
+    def run_on_loop(self, loop: object, work: object) -> bool:
+        return False  # all of Flask's state is in context variables
+
     def report(self, error: Exception) -> None:
         got_request_exception.send(self._app, _async_wrapper=self._app.ensure_sync, exception=error)
 

@@ -1,6 +1,6 @@
 """Streams as HTTP responses, for any WSGI app. The Flask and Django modules are thin over this one."""
 
-from ._formats import Format
+from ._formats import Format, sse
 from ._response import StreamResponse, respond
 
-__all__ = ["Format", "StreamResponse", "respond"]
+__all__ = ["Format", "StreamResponse", "respond", "sse"]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 from .._errors import (
@@ -13,6 +14,7 @@ from .._errors import (
     StreamRestarted,
 )
 from .._following.follower import Follower
+from .._monitor import logger
 from .._states import StreamState
 from ._formats import Encoder
 
@@ -30,9 +32,11 @@ class Body:
         heartbeat: float | None,
         *,
         reset: bool,
+        render: Callable[[str], object] | None,
     ) -> None:
         self.on_handover: list[Callable[[], object]] = []  # run once, when the server takes the response
         self._reopen = reopen
+        self._render = render
         self._encoder_class = encoder_class
         self._heartbeat = heartbeat if encoder_class.heartbeat else None
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
@@ -49,12 +53,10 @@ class Body:
     def __next__(self) -> bytes:
         text = self._opening
         if text is None:
-            follower, encoder = self._follower, self._encoder
+            follower, state = self._follower, self._follower.state
             try:
                 chunks = follower.pull(self._heartbeat)
-                text = (
-                    chunks and encoder.chunks(chunks, follower.state.life, follower.state.offset)
-                ) or self._no_text(chunks)
+                text = (chunks and self._encode(chunks, state.life, state.offset)) or self._no_text(chunks)
             except ResumableStreamError as error:
                 text = self._interrupt(error)
         else:
@@ -73,14 +75,17 @@ class Body:
 
     def _follow(self, follower: Follower) -> None:
         self._follower = follower
-        self._encoder = self._encoder_class()
+        self._encoder = encoder = self._encoder_class()
+        self._encode = (
+            partial(_render_each, encoder, follower, self._render) if self._render else encoder.chunks
+        )
 
     def _no_text(self, chunks: list[str] | None) -> str:
         """What to send after a pull that gave nothing to send."""
         follower = self._follower
         while chunks:  # half an event is held back, and is no sign of life for the client
             chunks = follower.pull(self._heartbeat and max(self._beat_at - time.monotonic(), 0))
-            if chunks and (text := self._encoder.chunks(chunks, follower.state.life, follower.state.offset)):
+            if chunks and (text := self._encode(chunks, follower.state.life, follower.state.offset)):
                 return text
         if chunks is not None:
             self._beat_at = time.monotonic() + (self._heartbeat or 0)
@@ -107,12 +112,33 @@ class Body:
         if isinstance(error, BackendUnavailable | StreamRestarted):
             text = self._encoder.broken("restarted" if isinstance(error, StreamRestarted) else "unavailable")
         else:
+            state, message = self._follower.state, getattr(error, "message", None)
             text = self._encoder.end(
-                _STATES.get(type(error), StreamState.LOST),
-                self._follower.state.life,
-                self._follower.state.offset,
+                _STATES.get(type(error), StreamState.LOST), state.life, state.offset, message
             )
         self.close()
         if text is None:
             raise error  # the server drops the connection, and the client sees that the text is cut
         return text
+
+
+def _render_each(
+    encoder: Encoder,
+    follower: Follower,
+    render: Callable[[str], object],
+    chunks: list[str],
+    life: str,
+    end: int,
+) -> str:
+    offset, out = end - sum(map(len, chunks)), []
+    for chunk in chunks:
+        offset += len(chunk)
+        try:
+            if not isinstance(text := render(chunk), str):
+                raise TypeError(f"render must return a str, not {type(text).__name__}")
+        except Exception:  # it ends this response, and leaves the stream alone
+            logger.exception("render failed for stream %r", follower.keys.stream_id)
+            raise StreamFailed(follower.keys.stream_id, "render failed", offset) from None
+        if text:
+            out.append(encoder.rendered(str.__str__(text), life, offset))
+    return "".join(out)

@@ -1,17 +1,33 @@
 """How chunks and endings look on the wire. No I/O."""
 
+import json
 import re
 from json.encoder import encode_basestring_ascii
 from typing import ClassVar, Literal
 
 from .._states import StreamState
 
-Format = Literal["events", "json", "framed", "ai-sdk", "raw"]
+Format = Literal["events", "json", "framed", "ai-sdk", "openai", "ag-ui", "raw"]
 
 END_MARK = ".end"  # added to the cursor in the id of the last event
 
 _LINE_END = re.compile(r"\r\n?|\n")
 _EVENT_END = re.compile(r"(?:\r\n|\r(?!\n)|\n)(\r\n?|\n)")  # the group is the blank line
+
+
+def sse(data: object, *, event: str | None = None) -> str:
+    """One whole SSE event, for a `"framed"` source or for `render`. Data that is no `str` goes as JSON.
+
+    Raises `ValueError` for a name with a line break, and `TypeError` for data that JSON cannot hold.
+    """
+    if event is not None and not isinstance(event, str):
+        raise TypeError(f"event must be a str, not {type(event).__name__}")
+    if event and _LINE_END.search(event):
+        raise ValueError("an event's name cannot hold a line break")
+    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"), allow_nan=False)
+    return "".join(["event: ", event, "\n"] if event else []) + "".join(
+        ["data: ", Encoder._data(text), "\n\n"]
+    )
 
 
 class Encoder:
@@ -25,6 +41,7 @@ class Encoder:
     heartbeat = ": keep-alive\n"  # with a blank line after it, some parsers would report an empty event
     event_source = True  # the client reconnects by itself, and understands `reset`
     countable = False  # the client can count the stream's text, for ?resumeAt=
+    has_lines = True  # it can start at any line
     names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
 
@@ -37,8 +54,13 @@ class Encoder:
             [f"data: {self._data(c)}\nid: {life}.{(offset := offset + len(c))}\n\n" for c in chunks]
         )
 
-    def end(self, state: StreamState, life: str, offset: int) -> str | None:
-        return f'event: end\ndata: {{"state": "{state}"}}\nid: {life}.{offset}{END_MARK}\n\n'
+    def rendered(self, text: str, life: str, end: int) -> str:
+        """`text` stands for the chunk that ends at `end`."""
+        return self.chunks([text], life, end)
+
+    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str | None:
+        data = {"state": state} if message is None else {"state": state, "message": message}
+        return f"event: end\ndata: {json.dumps(data)}\nid: {life}.{offset}{END_MARK}\n\n"
 
     def reset(self, life: str) -> str:
         return f"event: reset\ndata: {{}}\nid: {life}.0\n\n"
@@ -59,6 +81,8 @@ class _Json(Encoder):
 
 class _Framed(Encoder):
     """Holds back an event until it is whole: a heartbeat, an ending or a resume must never split one."""
+
+    has_lines = False
 
     def __init__(self) -> None:
         self._held: list[str] = []
@@ -88,8 +112,14 @@ class _Framed(Encoder):
         self._edge = text[max(at, len(text) - 2) :]
         return "".join(out)
 
-    def end(self, state: StreamState, life: str, offset: int) -> str | None:
-        return f"{self._last_event(state, life, offset)}{super().end(state, life, offset)}"
+    def rendered(self, text: str, life: str, end: int) -> str:
+        """Only a chunk's last event gets an id, since a client can resume only between chunks."""
+        events = self.chunks([text], "", -1)
+        whole = events.endswith("\n\n") and not self._edge.strip()
+        return f"{events[:-1]}{self._id_line(life, end)}\n" if whole else events
+
+    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str | None:
+        return f"{self._last_event(state, life, offset)}{super().end(state, life, offset, message)}"
 
     def _event(self, text: str, life: str, offset: int) -> str:
         if text.startswith("data") and "\n" not in text and "\r" not in text:
@@ -102,7 +132,7 @@ class _Framed(Encoder):
         return kept  # such as a comment, which like our heartbeat goes without its blank line
 
     def _id_line(self, life: str, offset: int) -> str:
-        return f"id: {life}.{offset}\n"
+        return f"id: {life}.{offset}\n" if life else ""
 
     def _last_event(self, state: StreamState, life: str, offset: int) -> str:
         """A finished source may leave out its last blank line. Half an event of any other is dropped."""
@@ -110,24 +140,43 @@ class _Framed(Encoder):
         return self._event(rest, life, offset) if state is StreamState.DONE else ""
 
 
-class _AiSdk(_Framed):
-    headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
-    event_source = False
-    missing_is_error = False
+class _Protocol(_Framed):
+    """Adds no event of ours. Its clients take a plain close for success, so a bad ending is its own error."""
 
-    def end(self, state: StreamState, life: str, offset: int) -> str:
+    event_source = False
+
+    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str:
         if state is StreamState.DONE:
             return self._last_event(state, life, offset)
-        if state is StreamState.CANCELLED:
-            # The client ignores `abort`, and versions 6 and 7 share no other word for a stop. A data part
-            # stays in the message, where the app's `sendAutomaticallyWhen` can look for it.
-            return 'data: {"type":"data-stopped","data":{}}\n\ndata: {"type":"abort"}\n\ndata: [DONE]\n\n'
-        return self.broken(state)
+        return self.broken(state) if message is None else self._error(state, message)
 
     def broken(self, reason: str) -> str:
-        # The client takes a plain close for success.
-        part = f'{{"type":"error","errorText":"The stream was interrupted: {reason}."}}'
-        return f"data: {part}\n\ndata: [DONE]\n\n"
+        return self._error(reason, f"The stream was interrupted: {reason}.")
+
+    def _error(self, code: str, message: str) -> str:
+        raise NotImplementedError
+
+
+class _OpenAi(_Protocol):
+    def _error(self, code: str, message: str) -> str:
+        return sse({"error": {"message": message, "type": "server_error", "param": None, "code": code}})
+
+
+class _AgUi(_Protocol):
+    def _error(self, code: str, message: str) -> str:
+        return sse({"type": "RUN_ERROR", "message": message, "code": code})
+
+
+class _AiSdk(_Protocol):
+    headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
+    missing_is_error = False
+
+    def _error(self, code: str, message: str) -> str:
+        if code == StreamState.CANCELLED:
+            # The client ignores `abort`, and versions 6 and 7 share no other word for a stop. A data part
+            # stays in the message, where the app's `sendAutomaticallyWhen` can look for it.
+            return sse({"type": "data-stopped", "data": {}}) + sse({"type": "abort"}) + sse("[DONE]")
+        return sse({"type": "error", "errorText": message}) + sse("[DONE]")
 
     def _id_line(self, life: str, offset: int) -> str:
         return ""
@@ -142,14 +191,22 @@ class _Raw(Encoder):
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         return "".join(chunks)
 
-    def end(self, state: StreamState, life: str, offset: int) -> str | None:
+    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str | None:
         return "" if state is StreamState.DONE else None
 
     def broken(self, reason: str) -> None:
         return None
 
 
-_ENCODERS = {"events": Encoder, "json": _Json, "framed": _Framed, "ai-sdk": _AiSdk, "raw": _Raw}
+_ENCODERS = {
+    "events": Encoder,
+    "json": _Json,
+    "framed": _Framed,
+    "ai-sdk": _AiSdk,
+    "openai": _OpenAi,
+    "ag-ui": _AgUi,
+    "raw": _Raw,
+}
 
 
 def encoder_class(format: object) -> type[Encoder]:

@@ -14,13 +14,14 @@ class Start(NamedTuple):
     position: Position = Position()
     from_event: bool = False  # the position is an event's id, so the client understands `reset`
     after_end: bool = False
+    given: bool = True  # the request names a position, be it 0
 
     @property
     def resumes(self) -> bool:
         return self.from_event or self.position != Position()
 
 
-def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
+def start_of(environ: Mapping[str, Any], *, countable: bool, rendered: bool) -> Start:
     """Raises a ValueError that is fit to show to the client: it repeats nothing of the request."""
     query = environ.get("QUERY_STRING", "")
     parameters = parse_qs(query) if any(name in query for name in _PARAMETERS) else {}
@@ -38,6 +39,8 @@ def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
         offset = Utf16Offset(resume_at or 0)
     except ValueError:
         raise ValueError("resumeAt must be a whole number, 0 or more.") from None
+    if resume_at and rendered:
+        raise ValueError("resumeAt cannot count rendered text; send Last-Event-ID instead.")
     if offset.units and not countable:
         raise ValueError("resumeAt is for the raw and json formats; send Last-Event-ID instead.")
     if text_id and countable:
@@ -45,4 +48,4 @@ def start_of(environ: Mapping[str, Any], *, countable: bool) -> Start:
             return Start(position_of(0, f"{text_id}.0.{offset.units}"))
         except ValueError:
             raise ValueError("textId is not one that this server sent.") from None
-    return Start(position_of(offset))
+    return Start(position_of(offset), given=bool(resume_at))

@@ -1,12 +1,13 @@
 """From a request and a stream to a status, headers and a body."""
 
+import contextvars
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 from wsgiref.types import StartResponse, WSGIEnvironment
 from wsgiref.util import is_hop_by_hop
 
@@ -15,10 +16,10 @@ from .._context import ResumableStreamContext, engine_of
 from .._engine import Engine
 from .._errors import BackendUnavailable, LimitExceeded, StreamExpired, StreamNotFound, StreamRestarted
 from .._following.follower import Follower
-from .._following.positions import Position
+from .._following.positions import Position, last_lines_of
 from .._monitor import logger
-from .._options import Seconds, StreamId, checked_id, seconds
-from .._producing.source import Source, check_source, discard
+from .._options import Seconds, StreamId, blocking_function, checked_id, seconds
+from .._sources.forms import Source, StreamOptionArguments, StreamOptions, check_source, discard
 from .._storage.keys import Keys
 from ._body import Body
 from ._formats import Encoder, Format, encoder_class
@@ -59,16 +60,33 @@ def respond(
     format: Format = "events",
     heartbeat: Seconds | None = 15,
     headers: Mapping[str, str] | None = None,
+    render: Callable[[str], str] | None = None,
+    last_lines: int | None = None,
+    **stream_options: Unpack[StreamOptionArguments],
 ) -> StreamResponse:
-    """Answer a request with the stream, from where the request asks. Without `make_stream`, only resume."""
+    """Answer a request with the stream, from where the request asks. Without `make_stream`, only resume.
+
+    `render` maps each chunk, for this response only. `last_lines` is where a request with no position starts.
+    Trouble with a stream or Redis becomes a status. A wrong argument raises `TypeError` or `ValueError`.
+    """
     encoder, extra_headers = encoder_class(format), _checked(headers or {})
-    gap = None if heartbeat is None else seconds("heartbeat", heartbeat)
+    if last_lines is not None and not encoder.has_lines:
+        raise ValueError(f"last_lines would start inside an event of the {format!r} format")
+    settings = _Settings(
+        None if heartbeat is None else seconds("heartbeat", heartbeat),
+        # The server reads the response after the view is over, and `render` may need the view's app.
+        None
+        if render is None
+        else partial(contextvars.copy_context().run, blocking_function("render", render)),
+        last_lines_of(last_lines),
+        StreamOptions.parse(stream_options),
+    )
     if make_stream is not None:
         check_source(make_stream)
     if environ.get("SERVER_SOFTWARE", "").startswith(_DEVELOPMENT_SERVERS):
         _shutdown.be_impatient()
 
-    exchange = _Exchange(context, environ, encoder, gap, make_stream)
+    exchange = _Exchange(context, environ, encoder, settings, make_stream)
     try:
         response = exchange.answer(stream_id)
     finally:
@@ -81,13 +99,22 @@ def respond(
     return response
 
 
+class _Settings(NamedTuple):
+    heartbeat: float | None
+    render: Callable[[str], object] | None
+    last_lines: int | None
+    options: StreamOptions
+
+
 class _Exchange:
+    """One request on its way to a response."""
+
     def __init__(
         self,
         context: ResumableStreamContext,
         environ: Mapping[str, Any],
         encoder: type[Encoder],
-        heartbeat: float | None,
+        settings: _Settings,
         source: Source | None,
     ) -> None:
         self.method = environ.get("REQUEST_METHOD", "GET").upper()
@@ -95,11 +122,13 @@ class _Exchange:
         self._context = context
         self._environ = environ
         self._encoder = encoder
-        self._heartbeat = heartbeat
+        self._settings = settings
 
     def answer(self, stream_id: StreamId | None) -> StreamResponse:
         try:
-            start = start_of(self._environ, countable=self._encoder.countable)
+            start = start_of(
+                self._environ, countable=self._encoder.countable, rendered=bool(self._settings.render)
+            )
         except ValueError as error:
             return _plain(400, str(error))
         if start.after_end or self.method == "OPTIONS":
@@ -140,18 +169,29 @@ class _Exchange:
             if not (start.from_event and self._encoder.event_source):
                 raise
             follower, reset = reopen(), True
-        response = self._streaming(Body(follower, reopen, self._encoder, self._heartbeat, reset=reset))
+        response = self._streaming(
+            Body(
+                follower,
+                reopen,
+                self._encoder,
+                self._settings.heartbeat,
+                reset=reset,
+                render=self._settings.render,
+            )
+        )
         if self._encoder.names_its_text:
             response.headers |= _text_headers(follower)
         return response
 
     def _open(self, engine: Engine, keys: Keys, start: Start) -> Follower:
-        source = self.unused_source
+        source, lines = self.unused_source, None if start.given else self._settings.last_lines
         if source is None or start.resumes or self.method == "HEAD":
-            return engine.follow(keys, start.position)
+            return engine.follow(keys, start.position, lines)
         try:
             self.unused_source = None
-            return engine.start_or_follow(keys, source, Position(), after_view=True)
+            return engine.start_or_follow(
+                keys, source, self._settings.options, Position(), after_view=True, last_lines=lines
+            )
         except (BackendUnavailable, LimitExceeded):
             self.unused_source = source
             raise

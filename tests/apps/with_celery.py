@@ -1,8 +1,10 @@
 import os
+import subprocess
+import sys
 
 from celery import Celery
 
-from resumable_sync import ResumableStreamContext
+from resumable_sync import ResumableStreamContext, current_stream
 from resumable_sync.celery import streaming_task
 
 from . import steered
@@ -44,3 +46,21 @@ def tidy(self):
 def replaced(self):
     yield from ()
     return self.replace(double.s(5))
+
+
+@streaming_task(app, context)
+def quiet_subprocess():
+    command = [sys.executable, "-c", "import time; time.sleep(600)"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        current_stream().on_stop(process.terminate)
+        yield None
+        yield str(process.pid)
+        yield from process.stdout
+    raise RuntimeError("which is the stop's doing")
+
+
+@streaming_task(app, context, bind=True, append=True, acks_late=True, reject_on_worker_lost=True)
+def appending(self):
+    yield from steered.source(
+        self.request.id, retry=lambda: self.retry(countdown=0), pid=lambda: str(os.getpid())
+    )

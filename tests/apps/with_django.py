@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 import time
@@ -11,7 +12,7 @@ from django.core.signals import got_request_exception
 from django.core.wsgi import get_wsgi_application
 from django.db import connection, transaction
 from django.dispatch import receiver
-from django.http import Http404, HttpResponse
+from django.http import Http404, HttpResponse, StreamingHttpResponse
 from django.urls import path
 from django.utils import timezone, translation
 from support.docs import snippet
@@ -72,6 +73,17 @@ def failing_view(request, stream_id):
     raise Http404 if how == "404" else RuntimeError
 
 
+def started(request, stream_id):
+    source = partial(steered.source, stream_id, look=partial(look_around, stream_id))
+    plain.start(stream_id, source, on_end=lambda ending: steered.note(stream_id, look_around(stream_id)))
+    time.sleep(0.1)  # time for a source that starts too early to miss the row
+    connection.cursor().execute("insert into visits values (%s)", [stream_id])
+    transaction.set_rollback("rollback" in request.GET)
+    if "endless" in request.GET:
+        return StreamingHttpResponse(time.sleep(0.05) or "." for _ in itertools.count())
+    return HttpResponse()
+
+
 @transaction.non_atomic_requests
 def on_a_plain_context(request, stream_id):
     with translation.override("de"):
@@ -94,6 +106,7 @@ def routes():
         path("s", stream),
         path("fails/<stream_id>", failing_view),
         path("fails-without-transaction/<stream_id>", transaction.non_atomic_requests(partial(failing_view))),
+        path("started/<stream_id>", started),
         path("plain/<stream_id>", on_a_plain_context),
         path("readers", lambda request: HttpResponse(get_context().stats().readers)),
         path("s/<stream_id>", stream),

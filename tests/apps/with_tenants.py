@@ -3,6 +3,7 @@
 import os
 
 import django
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
 from django.db import connection, models
@@ -55,9 +56,14 @@ def schema():
         return cursor.fetchone()
 
 
+async def async_schema():
+    yield (await sync_to_async(schema)())[0]
+
+
 set_up()
 urlpatterns = [
     path("response/<name>", lambda request, name: stream_response(request, name, schema, format="raw")),
+    path("async/<name>", lambda request, name: stream_response(request, name, async_schema, format="raw")),
     path("context/<name>", lambda request, name: HttpResponse(context.resumable_stream(name, schema))),
 ]
 app = get_wsgi_application()

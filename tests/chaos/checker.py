@@ -1,37 +1,77 @@
 """Judges a run from its journal. It knows the texts, and nothing of the library."""
 
+import re
 from collections import defaultdict
 
 from .texts import text_of
 
 
-def judge_transcript(entry):
-    chunks = entry["chunks"]
-    if not chunks:
+def pieces(entry):
+    """A transcript as (attempt, text) pairs: an attempt that appends follows what was stored of another."""
+    parts = re.split(rf"({re.escape(entry['id'])}/\d+)(?=:00:)", "".join(entry["chunks"]))
+    stray = [("", parts[0])] if parts[0] else []
+    return stray + [(name, name + rest) for name, rest in zip(parts[1::2], parts[2::2], strict=True)]
+
+
+def judge_transcript(entry, appenders=()):
+    found = pieces(entry)
+    if not found:
         return "silent short end" if entry["ending"] == "clean" else None
-    attempt = chunks[0].partition(":")[0]
-    expected, fails = text_of(attempt)
-    if not attempt.startswith(entry["id"] + "/") or chunks != expected[: len(chunks)]:
+    for n, (attempt, text) in enumerate(found):
+        expected, fails = text_of(attempt)
+        if not attempt or not "".join(expected).startswith(text) or (n and attempt not in appenders):
+            return "wrong text"
+    if len(found) == 1 and entry["chunks"] != expected[: len(entry["chunks"])]:
         return "wrong text"
-    if entry["ending"] == "clean" and (fails or len(chunks) < len(expected)):
+    if entry["ending"] == "clean" and (fails or text != "".join(expected)):
         return "silent short end"
     return None
 
 
+def judge_on_end(by_kind):
+    saved, survivors = defaultdict(list), {entry["pid"] for entry in by_kind["exit"]}
+    for entry in by_kind["saved"]:
+        saved[entry["attempt"]].append(entry)
+        ending = "clean" if entry["state"] == "done" else entry["state"]
+        if problem := judge_transcript({**entry, "ending": ending}):
+            yield f"on_end got a {problem}: {entry['attempt']}"
+    saving = {
+        entry["attempt"]: entry
+        for entry in by_kind["source"]
+        if entry["saves"] and entry["do"] in ("start", "create")
+    }
+    for attempt, entry in saving.items():
+        if len(saved[attempt]) > 1 or (not saved[attempt] and entry["pid"] in survivors):
+            yield f"on_end was called {len(saved[attempt])} times: {attempt}"
+    for entry in by_kind["transcript"]:
+        found = pieces(entry)
+        if entry["ending"] == "clean" and len(found) == 1 and found[0][0] in saving:
+            for ending in saved[found[0][0]]:
+                # A process that is paused in `on_end` holds readers only for a lease.
+                if ending["state"] != "done" or entry["ended"] < ending["ended"] < entry["began"] + 1:
+                    yield f"a clean end came before, or against, on_end: {ending['attempt']}"
+
+
 def judge(journal, deleted, losses):
     """`losses` are the times at which Redis lost data, after which an id may rightly start again."""
-    problems, starts = [], defaultdict(list)
+    by_kind, starts, whole_texts = defaultdict(list), defaultdict(list), defaultdict(set)
     for entry in journal:
-        if entry["kind"] == "transcript":
-            if problem := judge_transcript(entry):
-                shown = [chunk[:24] for chunk in entry["chunks"]]
-                problems.append(f"{problem}: {entry['id']} ended {entry['ending']} after {shown}")
-        elif entry["kind"] != "source":
-            problems.append(f"{entry['kind']}: {entry}")
-        elif entry["do"] == "start":
+        by_kind[entry["kind"]].append(entry)
+    problems = [f"{entry['kind']}: {entry}" for entry in by_kind["crash"] + by_kind["hang"]]
+    appenders = {entry["attempt"] for entry in by_kind["source"] if entry["do"] == "append"}
+    for entry in by_kind["transcript"]:
+        if problem := judge_transcript(entry, appenders):
+            shown = [chunk[:24] for chunk in entry["chunks"]]
+            problems.append(f"{problem}: {entry['id']} ended {entry['ending']} after {shown}")
+        elif entry["ending"] == "clean":
+            whole_texts[pieces(entry)[-1][0]].add("".join(entry["chunks"]))
+    # Whoever read one attempt to a clean end must have got the same kept text before it.
+    problems += [f"a splice: {attempt}" for attempt, texts in whole_texts.items() if len(texts) > 1]
+    for entry in by_kind["source"]:
+        if entry["do"] == "start":
             starts[entry["id"]].append(entry["began"])
     for stream_id, times in starts.items():
         excused = stream_id in deleted or any(min(times) - 1 < loss < max(times) + 5 for loss in losses)
         if len(times) > 1 and not excused:
             problems.append(f"two sources: {stream_id}")
-    return problems
+    return [*problems, *judge_on_end(by_kind)]

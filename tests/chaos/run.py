@@ -39,11 +39,12 @@ def plan_jobs(dice, streams):
         )
         later = ["follow"] * dice.randrange(1, 4)
         later += dice.choices(
-            [[], ["cancel"], ["take over"], ["create"], ["delete", "start"]], [10, 2, 3, 1, 1]
+            [[], ["cancel"], ["take over"], ["create"], ["delete", "start"], ["append"], ["append"] * 2],
+            [10, 2, 3, 1, 1, 3, 1],
         )[0]
         for k, action in enumerate(first + later):
             delay = 0.01 * k if k < len(first) else dice.uniform(0, 0.6)
-            job = {"do": action, "id": f"s{n}", "attempt": f"s{n}/{k}"}
+            job = {"do": action, "id": f"s{n}", "attempt": f"s{n}/{k}", "saves": n % 2}
             jobs.append((n / STREAMS_A_SECOND + delay, dice.randrange(WORKERS), job))
     return sorted(jobs, key=lambda planned: planned[0])
 

@@ -16,6 +16,7 @@ import select
 import threading
 import time
 import traceback
+from functools import partial
 
 import redis
 
@@ -66,7 +67,7 @@ class OnPurpose(Exception):
 
 
 def source(job):
-    record(kind="source", **job)
+    record(kind="source", pid=os.getpid(), **job)
     chunks, fails = text_of(job["attempt"])
     for chunk in chunks:
         yield chunk
@@ -93,13 +94,22 @@ def read(job, reader):
                 ending = type(error).__name__
             time.sleep(0.1)
         cursor, reader = reader.cursor if reader else cursor, None
-    record(kind="transcript", chunks=chunks, ending=ending, **job)
+    record(kind="transcript", ended=time.time(), chunks=chunks, ending=ending, **job)
 
 
 def write(job):
-    with context.writer(job["id"], restart=job["do"] == "take over") as writer:
+    with context.writer(job["id"], restart=job["do"] == "take over", append=job["do"] == "append") as writer:
         for chunk in source(job):
             writer.write(chunk)
+
+
+def start(method, job):
+    def save(ending):
+        time.sleep(random.choice([0, 0.02]))
+        record(kind="saved", state=ending.state, chunks=ending.chunks, ended=time.time(), **job)
+
+    options = {"on_end": save} if job["saves"] else {}
+    read(job, method(job["id"], lambda: source(job), **options))
 
 
 def follow(job):
@@ -111,8 +121,9 @@ def follow(job):
 
 
 ACTIONS = {
-    "start": lambda job: read(job, context.resumable_stream(job["id"], lambda: source(job))),
-    "create": lambda job: read(job, context.create_new_resumable_stream(job["id"], lambda: source(job))),
+    "start": partial(start, context.resumable_stream),
+    "create": partial(start, context.create_new_resumable_stream),
+    "append": write,
     "reserve": lambda job: context.reserve(job["id"], timeout=1),
     "write": write,
     "take over": write,
@@ -149,3 +160,5 @@ while time.monotonic() < deadline:
     time.sleep(0.05)
 else:
     record(kind="hang", jobs=open_jobs, stats=repr(stats))
+context.close()
+record(kind="exit", pid=os.getpid())

@@ -1,3 +1,4 @@
+import asyncio
 import pickle
 import socket
 import threading
@@ -14,10 +15,6 @@ from support.sources import Feeder, never, until_error
 
 import resumable_sync
 from resumable_sync import BackendUnavailable, ResumableStreamContext, StreamFailed, Utf16Offset
-
-
-async def async_source():
-    yield "a"
 
 
 @pytest.fixture
@@ -110,8 +107,14 @@ def test_a_wrong_argument_to_the_context_is_named(arguments, kind, named):
         (lambda c: c.resume_existing_stream("bystander", after=3), TypeError, "after"),
         (lambda c: c.resume_existing_stream("bystander", 1, after="a" * 12 + ".1"), ValueError, "not both"),
         (lambda c: c.resumable_stream("s", "a bare str"), TypeError, "bare str"),
-        (lambda c: c.resumable_stream("s", async_source), TypeError, "async"),
-        (lambda c: c.create_new_resumable_stream("s", async_source()), TypeError, "blocking"),
+        (lambda c: c.start("s", never, on_end="save"), TypeError, "on_end must be a function"),
+        (lambda c: c.start("s", never, on_end=asyncio.sleep), TypeError, "on_end is async"),
+        (lambda c: c.start("s", never, on_ended=print), TypeError, "on_ended"),
+        (lambda c: c.start("s", never, unwatched_timeout=0), ValueError, "unwatched_timeout"),
+        (lambda c: c.snapshot("bystander", last_lines=-1), ValueError, "last_lines"),
+        (lambda c: c.resume_existing_stream("bystander", 1, last_lines=1), ValueError, "not both"),
+        (lambda c: c.writer("s", restart=True, append=True), ValueError, "not both"),
+        (lambda c: c.list_streams(7), TypeError, "prefix"),
         (lambda c: c.resumable_stream("s", None), TypeError, "make_stream"),
         (lambda c: c.reserve("s", timeout=-1), ValueError, "timeout"),
     ],
@@ -126,10 +129,10 @@ def test_a_wrong_argument_to_a_method_is_named(context, call, kind, named):
     ("source", "named"),
     [
         (lambda: "private", "bare str"),
-        (lambda: async_source(), "blocking"),
+        (lambda: asyncio.sleep(0, "private"), "async iterable"),
         (lambda: None, "NoneType"),
         (lambda: iter([b"private"]), "bytes"),
-        (lambda: iter([None]), "NoneType"),
+        (lambda: iter([{"private": 1}]), "json.dumps or resumable_sync.http.sse"),
     ],
 )
 def test_a_source_that_turns_out_wrong_fails_its_stream(context, source, named):

@@ -1,5 +1,6 @@
 """A Redis that is slow, away, full, read-only or forgetful."""
 
+import contextlib
 import logging
 import signal
 import time
@@ -12,6 +13,7 @@ from support.waiting import background, wait_until
 
 from resumable_sync import (
     BackendUnavailable,
+    LimitExceeded,
     ProducerLost,
     StreamCancelled,
     StreamExpired,
@@ -23,6 +25,7 @@ from resumable_sync._following.feeds import Feeds
 from resumable_sync._following.remote import RemoteFeed
 from resumable_sync._following.watchdog import Watchdog
 from resumable_sync._producing.outbox import Outbox
+from resumable_sync._runtime import ThreadGroup
 from resumable_sync.http import respond
 
 
@@ -354,3 +357,37 @@ def test_a_process_that_only_follows_counts_and_logs_an_outage(connect, proxy, c
     assert respond(context, {}, "s").status == 404
     assert (context.stats().outages, context.stats().redis_down) == (1, False)
     wait_until(lambda: [record.levelno for record in caplog.records] == [logging.WARNING] * 2)
+
+
+def test_a_dead_producer_is_noticed_though_the_subscription_keeps_failing(connect, own_server):
+    own_server.client.execute_command("ACL SETUSER default -subscribe")
+    context = connect(own_server.url, lease=1, watchdog_interval=0.1)
+    context.reserve("s", timeout=0.5)
+    assert type(background(list, context.resume_existing_stream("s")).exception(10)) is ProducerLost
+
+
+def test_of_several_unanswered_claims_the_one_that_ran_is_withdrawn(connect, proxy):
+    list(connect().resumable_stream("warm", ["a"]))
+    context, ids = connect(proxy.url), [str(n) for n in range(20)]
+    proxy.latency, proxy.on_command = 0.05, lambda command: b"new" in command
+    for caller in [background(context.resumable_stream, name, never) for name in ids * 5]:
+        with contextlib.suppress(BackendUnavailable):
+            caller.result(30).close()
+    proxy.latency, proxy.on_command = 0, lambda command: False
+    wait_until(lambda: not any(map(context.has_existing_stream, ids)), 10)
+
+
+def test_a_follower_that_got_no_thread_leaves_no_feed_behind(connect, monkeypatch):
+    context = connect(watchdog_interval=0.1)
+    context.reserve("s", timeout=1)
+    real = ThreadGroup.spawn
+
+    def spawn(self, name, work):
+        if name == "watchdog":
+            raise RuntimeError("can't start new thread")
+        real(self, name, work)
+
+    with monkeypatch.context() as patch, pytest.raises(LimitExceeded):
+        patch.setattr(ThreadGroup, "spawn", spawn)
+        context.resume_existing_stream("s")
+    assert type(background(list, context.resume_existing_stream("s")).exception(10)) is ProducerLost

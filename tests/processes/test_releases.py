@@ -4,7 +4,14 @@ import pytest
 from support.releases import RELEASES, unpack
 from support.sources import Feeder, until_error
 
-from resumable_sync import StreamCancelled, StreamFailed, StreamRestarted, Utf16Offset
+from resumable_sync import (
+    PublicError,
+    StreamCancelled,
+    StreamFailed,
+    StreamInfo,
+    StreamRestarted,
+    Utf16Offset,
+)
 
 CHUNKS = ["a😀", "\x1f", "\ud800", "long" * 20_000, "z"]
 
@@ -68,3 +75,12 @@ def test_an_old_worker_can_use_an_id_that_was_deleted_here(old, connect):
     """).hear() == [None, "second"]
     with pytest.raises(StreamRestarted):
         context.resume_existing_stream("s", 1)
+
+
+def test_details_are_those_of_the_current_life_only(old, connect):
+    context = connect()
+    until_error(context.resumable_stream("s", Feeder(PublicError("old news"))), StreamFailed)
+    old("""
+        say(list(connect().create_new_resumable_stream("s", ["ab"])))
+    """).hear()
+    assert list(context.list_streams()) == [StreamInfo("s", "done", 2, None, None, None, None, None)]

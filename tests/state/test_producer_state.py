@@ -133,3 +133,12 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+
+def test_text_whose_turn_a_renewal_took_follows_at_once():
+    machine = Machine()
+    machine.produce("a", False)
+    machine.state.text_due = True
+    machine.send(renew=True)
+    machine.answer(1)
+    assert machine.state.in_a_hurry

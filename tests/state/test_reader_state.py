@@ -69,13 +69,8 @@ class Machine(RuleBasedStateMachine):
             assert self.state.log_read(self.page(self.state.fetched, page_size))
         elif step is Step.ATTACH:
             assert self.life == "two"
-            try:
-                self.state.attach_again(self.page(self.state.position.offset, 1))
-            except StreamRestarted:
-                assert self.got or self.skip
-            else:
-                assert not (self.got or self.skip)
-            self.ended = True
+            self.ended = self.state.attach_again(self.page(self.state.position.offset, 1))
+            assert self.ended == (not (self.got or self.skip))
         elif step is Step.END:
             self.ended, error = True, type(self.state.error())
             if self.life == "two":

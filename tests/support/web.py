@@ -69,7 +69,7 @@ def site(redis, app, server="wsgiref", *arguments, url=None, env=None):
             running(command, port=port, env=env) as process,
             httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client,
         ):
-            client.process, client.database = process, database
+            client.process, client.database, client.kind = process, database, server
             yield client
 
 

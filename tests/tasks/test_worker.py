@@ -11,6 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+import psutil
 import pytest
 from celery import chain
 from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError
@@ -233,3 +234,21 @@ def test_a_cold_shutdown_is_no_failure_of_a_task_that_comes_again(start, tasks):
 def test_a_hard_time_limit_ends_an_acks_late_task_that_does_not_come_again(start, tasks):
     job = start("a", task=tasks.redelivered, time_limit=2)
     assert type(background(list, job.reader).exception(30)) in (StreamFailed, ProducerLost)
+
+
+def test_a_cancel_ends_a_quiet_subprocess_and_is_no_failure(start, tasks):
+    job = start(task=tasks.quiet_subprocess)
+    pid = int(next(job.reader))
+    tasks.context.cancel(job.id)
+    wait_until(lambda: not psutil.pid_exists(pid) and job.result.state == "REVOKED")
+
+
+@prefork_only
+def test_append_keeps_the_log_across_a_retry_and_a_killed_worker(start, tasks):
+    job = start("one", {"do": "retry"}, {"do": "pid"}, task=tasks.appending)
+    first, pid = take(job.reader, 2)
+    os.kill(int(pid), signal.SIGKILL)
+    job.wait_for("started", 3)
+    job.send("three", None)
+    assert [first, *job.follow()] == ["one", "one", pid, "three"]
+    assert list(tasks.context.resume_existing_stream(job.id, after=job.reader.cursor)) == ["three"]

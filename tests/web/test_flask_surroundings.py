@@ -17,11 +17,12 @@ from resumable_sync import StreamCancelled, StreamFailed
 from resumable_sync.flask import ResumableStreams
 
 WAYS = {
+    "start": lambda streams, plain, *args: plain.start(*args) or "",
     "response": lambda streams, plain, *args: streams.response(*args),
     "create": lambda streams, plain, *args: streams.context.create_new_resumable_stream(*args).close() or "",
     "plain context": lambda streams, plain, *args: plain.resumable_stream(*args).close() or "",
 }
-AFTER_THE_VIEW = pytest.mark.parametrize("start", ["response"], indirect=True)
+AFTER_THE_VIEW = pytest.mark.parametrize("start", ["response", "start"], indirect=True)
 
 
 @pytest.fixture

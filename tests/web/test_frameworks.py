@@ -122,8 +122,24 @@ def test_a_source_reads_its_requests_tenant(server, stack):
     env = {"POSTGRES_PORT": str(stack.enter_context(postgres()))}
     for name in ("gevent", "gthread"):
         with site(server, "with_tenants", name, env=env) as web:
-            for way in ("response", "context"):
+            for way in ("response", "context", "async"):
                 for tenant in ("one", "two"):
                     assert (
                         web.get(f"/{way}/{uuid.uuid4()}", headers={"Host": f"{tenant}.test"}).text == tenant
                     )
+
+
+@pytest.mark.parametrize("how", ["", "rollback", "endless"])
+def test_start_under_django_waits_for_the_commit(django, server, connect, how):
+    source, context = Steering(server.client), connect(key_prefix="resumable-sync")
+    if how == "endless" and django.kind == "uvicorn":
+        how = ""  # where Django would read it to its end before it sent anything
+    source.send({"do": "look"}, None)
+    with django.stream("GET", f"/started/{source.id}?{how}"):
+        if how == "rollback":
+            wait_until(lambda: context.has_existing_stream(source.id) is None)
+            assert source.notes() == []
+        else:
+            [seen] = context.resume_existing_stream(source.id)
+            assert source.notes() == ["started", "closed", seen]
+            assert seen.endswith("1 row")

@@ -5,7 +5,9 @@
 --   'announce', a message, ''          tells a new follower how far the log was stored unpublished
 --   'running', '', ''                  renews the lease
 --   'unreachable', '', ''              undoes a claim, and frees the id
---   another state, a span, ''          ends the stream, or hands it back as pending for that long
+--   'seal', an ending, ''              settles the ending, which no cancel changes after that; answers '=<ending>'
+--   'pending', a span, ''              hands the stream back for that long
+--   an ending, '<error> <message>', '' ends the stream
 -- Each gets an answer: the number of listeners, '@<head>' if the log is not where the owner expects,
 -- or the phase that the stream is in.
 
@@ -22,20 +24,39 @@ local function store(sentinel, log, head, action, new_head, batch)
   return action == 'publish' and redis.call(PUBLISH, log, batch) or 0
 end
 
-local function finish(sentinel, log, ending, span)
+local function seal(sentinel, log, ending)
   local s = load(sentinel)
+  if s.sealed == '' then
+    s.sealed = s.state == 'stopping' and 'cancelled' or ending
+    redis.call('HSET', sentinel, 'sealed', s.sealed)
+    if s.phase ~= 'cancelled' then -- else readers have ended already
+      enter(sentinel, log, s.state, LEASE)
+    end
+  end
+  return '=' .. s.sealed
+end
+
+local function finish(sentinel, log, ending, value)
+  local s, details = load(sentinel), ''
   if ending == 'unreachable' then
     erase(sentinel, log, s.replaced, '')
   else
-    if s.state == 'stopping' then
+    if s.sealed ~= '' then
+      ending = s.sealed
+    elseif s.state == 'stopping' then
       ending = 'cancelled'
     elseif ending == 'pending' and s.no_release == s.owner then
       ending = 'failed'
     end
-    enter(sentinel, log, ending, ending == 'pending' and tonumber(span) or 0)
+    enter(sentinel, log, ending, ending == 'pending' and tonumber(value) or 0)
+    local class, message = string.match(value, '^(%S+) (.*)$')
+    if ending == 'failed' and class then
+      redis.call('HSET', sentinel, 'error', class, 'message', message)
+      details = message ~= '' and ' ' .. message or ''
+    end
   end
   if ending ~= 'pending' then -- after 'unreachable', whoever took it for a running stream can try again
-    redis.call(PUBLISH, log, ending_message(s, ending))
+    redis.call(PUBLISH, log, ending_message(s, ending) .. details)
   end
   return ending
 end
@@ -63,6 +84,9 @@ return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
   end
   if stored ~= head and head ~= '' then
     return '@' .. stored
+  end
+  if action == 'seal' then
+    return seal(sentinel, log, value)
   end
   return action == 'running' and state or finish(sentinel, log, action, value)
 end)

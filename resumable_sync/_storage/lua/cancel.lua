@@ -4,17 +4,20 @@ local token = ARGV[ARGUMENTS + 1]
 local GRACE = 1500 -- how long followers wait for the producer's last text; it sends twice a second
 local s = load(sentinel)
 
-if s.phase ~= 'running' and s.phase ~= 'pending' and s.phase ~= 'lost' then
+local open = s.phase == 'running' and s.sealed == ''
+if not open and s.phase ~= 'pending' and s.phase ~= 'lost' then
   return reply({s.stopper == token and 1 or 0})
 end
-redis.call('HSET', sentinel, 'stopper', token)
+redis.call('HSET', sentinel, 'stopper', token, 'sealed', '')
 if s.owned then
   -- The owner ends it, once it has stored what its own readers saw. A lost one still may, if it returns.
   redis.call('HSET', sentinel, 'state', 'stopping')
   tell_owner(s, 'stopping')
 end
 if s.phase == 'running' then
-  enter(sentinel, log, 'stopping', GRACE)
+  if s.on_end == '' then -- else readers wait for `on_end`, as long as the lease holds
+    enter(sentinel, log, 'stopping', GRACE)
+  end
 else
   if not s.owned then
     enter(sentinel, log, 'cancelled', 0)

@@ -1,5 +1,6 @@
 -- Reserves an id or makes a producer its owner, as far as `mode` allows.
--- Answers 'claimed <life> <replaced> <listeners>' for each stream, or the phase that stands in the way.
+-- Answers 'claimed <life> <replaced> <listeners> <head>' for each stream, or the phase that stands in the way.
+-- In `flags`, 'a' keeps the text and 'e' says that the producer has an `on_end`.
 
 -- For a task that has failed outside its body. In two steps, this could hit a producer that has just claimed.
 local function fail_reservation(sentinel, log, s, timed_out)
@@ -12,13 +13,28 @@ local function fail_reservation(sentinel, log, s, timed_out)
   return s.phase
 end
 
+-- Positions in the life that ends now stay good up to its head, in the next life too. Its producer may have
+-- shown more than that, unless it stored its end; so bare offsets past the head are in doubt.
+local function keep_text(s)
+  local kept, stored_all = {s.life .. ':' .. s.head}, s.state == 'pending' or s.state == 'failed'
+  if s.replaced == '0' and not stored_all then
+    kept[2] = '*:' .. s.head
+  end
+  for entry in string.gmatch(s.kept, '%S+') do
+    if #kept < 100 then
+      kept[#kept + 1] = entry
+    end
+  end
+  return table.concat(kept, ' '), stored_all and s.replaced or '1'
+end
+
 -- Even a reservation's first claim brings a new life: after a failover, another may be the first again.
-return each_stream(5, function(sentinel, log, mode, token, life, inbox, span)
+return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, flags, watch, producer)
   local s = load(sentinel)
   if mode == 'fail' or mode == 'time out' then
     return fail_reservation(sentinel, log, s, mode == 'time out')
   elseif s.owner == token then -- sent twice
-    return s.phase == 'deleted' and s.phase or 'claimed ' .. s.life .. ' ' .. s.replaced .. ' 1'
+    return s.phase == 'deleted' and s.phase or 'claimed ' .. s.life .. ' ' .. s.replaced .. ' 1 ' .. s.head
   end
 
   local free = s.phase == 'unknown' or (s.phase == 'deleted' and (mode ~= 'deliver' or s.owner == ''))
@@ -34,15 +50,25 @@ return each_stream(5, function(sentinel, log, mode, token, life, inbox, span)
   -- A producer that never stored its end may have shown its own readers more than the log holds.
   local showed_nothing = free or blank or (s.state == 'failed' and s.head == EMPTY)
   local replaced = showed_nothing and s.replaced or '1'
+  local head, kept = EMPTY, ''
+  if flags:find('a') and s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
+    head, kept, replaced = s.head, keep_text(s)
+  end
 
   -- HSET goes first: a full Redis refuses a script only at its first write.
   redis.call('HSET', sentinel, 'v', VERSION, 'life', life, 'replaced', replaced, 'owner', token,
-    'inbox', inbox, 'head', EMPTY)
-  redis.call('DEL', log)
+    'inbox', inbox, 'head', head, 'of', life, 'started', whole(now()), 'producer', producer)
+  if not free or flags ~= '' or watch ~= '' then
+    redis.call('HSET', sentinel, 'on_end', flags:find('e') and '1' or '', 'watch', watch, 'kept', kept,
+      'error', '', 'message', '', 'sealed', '')
+  end
+  if head == EMPTY then
+    redis.call('DEL', log)
+  end
   enter(sentinel, log, mode == 'reserve' and 'pending' or 'running', tonumber(span))
   if not free then
     tell_readers(log, s, 'replaced')
     tell_owner(s, 'replaced')
   end
-  return 'claimed ' .. life .. ' ' .. replaced .. ' ' .. listeners
+  return 'claimed ' .. life .. ' ' .. replaced .. ' ' .. listeners .. ' ' .. head
 end)

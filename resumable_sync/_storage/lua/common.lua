@@ -2,16 +2,7 @@
 --
 -- KEYS come in pairs: a stream's sentinel, then its log, whose name is also the stream's channel.
 --
--- The sentinel is a hash:
---   v         the format's version
---   state     pending, running, stopping, done, failed, cancelled, lost or deleted
---   life      names this text; each claim brings a new one
---   replaced  1 once an earlier life may have shown text
---   owner     the one producer that may store; inbox is the channel of its process
---   head      the log's last id
---   deadline  when a pending, running or stopping state runs out, in ms on Redis's clock
---   stopper   names the call that cancelled it
---   no_release  an owner that may not hand the stream back
+-- The sentinel is a hash, whose fields docs/internals.md describes.
 -- The log is a Redis stream of batches. An id is <end in characters>-<end in UTF-16 units>.
 
 local VERSION, EMPTY, NOTHING = '1', '0-0', '- 0 0 - ' -- the last is a message that readers ignore
@@ -44,28 +35,36 @@ local function ran_out_before_restart(deadline)
   return uptime and uptime < 3 and deadline < now() - uptime * 1000
 end
 
+-- These hold only while the field `of` names the current life: release 0.1 claims without clearing them.
+local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'watch', 'watched', 'kept'}
+
 -- `phase` is the state as the world sees it, with the deadline taken into account.
 local function load(sentinel)
-  local f = redis.call('HMGET', sentinel,
-    'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper', 'no_release')
+  local f = redis.call('HMGET', sentinel, 'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head',
+    'deadline', 'stopper', 'no_release', 'of', unpack(DETAILS))
+  local s = {state = f[2], phase = f[2] or 'unknown', life = f[3] or '', replaced = f[4] or '0', owner = f[5],
+    inbox = f[6], head = f[7] or EMPTY, stopper = f[9], no_release = f[10]}
+  for n, name in ipairs(DETAILS) do
+    s[name] = f[11] == f[3] and f[11 + n] or ''
+  end
   if not f[1] then
-    return {phase = 'unknown', life = '', replaced = '0', head = EMPTY}
+    s.phase = 'unknown'
+    return s
   elseif f[1] ~= VERSION then
     error({err = 'FORMAT the stream is stored in format ' .. f[1] .. ', which this release cannot read'})
   end
-  local s = {state = f[2], phase = f[2], life = f[3] or '', replaced = f[4] or '0', owner = f[5],
-    inbox = f[6], head = f[7] or EMPTY, stopper = f[9], no_release = f[10]}
   s.owned = s.state == 'running' or s.state == 'stopping'
   if (s.owned or s.state == 'pending') and tonumber(f[8]) < now()
       and not (s.state == 'running' and ran_out_before_restart(tonumber(f[8]))) then
-    s.phase = s.state == 'stopping' and 'cancelled' or 'lost'
+    s.phase, s.ended = s.state == 'stopping' and 'cancelled' or 'lost', f[8]
   end
   return s
 end
 
 -- Sets a state that holds for `span` ms (0 for an ending), and both TTLs.
 local function enter(sentinel, log, state, span)
-  redis.call('HSET', sentinel, 'state', state, 'deadline', span > 0 and whole(now() + span) or '0')
+  redis.call('HSET', sentinel, 'state', state, 'deadline', span > 0 and whole(now() + span) or '0',
+    'ended', span > 0 and '' or whole(now()))
   redis.call('PEXPIRE', sentinel, whole(span + SENTINEL_TTL))
   redis.call('PEXPIRE', log, whole(span + RETENTION))
 end
@@ -93,6 +92,13 @@ local function tell_owner(s, phase)
     if refused or phase ~= 'running' then
       published[#published + 1] = 'owner\t' .. message .. '\t' .. (refused and s.inbox or '')
     end
+  end
+end
+
+-- Tells a producer with `unwatched_timeout` of a reader that may hold no subscription.
+local function note_reader(sentinel, s)
+  if s.watch ~= '' and s.phase == 'running' then
+    redis.pcall('HSET', sentinel, 'watched', whole(now()))
   end
 end
 

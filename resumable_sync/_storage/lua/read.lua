@@ -1,4 +1,4 @@
--- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, batches...}.
+-- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, message, kept, batches...}.
 -- The first batch is the one that holds `offset`; for a UTF-16 offset beyond the end, the last one.
 local sentinel, log = KEYS[1], KEYS[2]
 local offset, unit = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2]
@@ -31,7 +31,8 @@ end
 
 probe_for_replica()
 local s = load(sentinel)
-local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY}
+local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY, s.message, s.kept}
+note_reader(sentinel, s)
 if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
   page[5] = 1
   if unit == 'utf16' then
@@ -45,7 +46,7 @@ if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
     if size > PAGE_BYTES and n > 1 then
       break
     end
-    page[6], page[6 + n] = entries[1][1], entry[2][2]
+    page[6], page[8 + n] = entries[1][1], entry[2][2]
   end
 end
 return reply(page)

@@ -1,10 +1,19 @@
--- Answers '<phase> <life> <head>' for each stream. With 'follow', tells its producer of the follower.
+-- Answers for each stream, as its purpose asks:
+--   'look'       '<phase> <life> <head> <unwatched_timeout> <message>'
+--   'follow'     the same, and tells the producer of the follower
+--   'info'       the fields of a StreamInfo, with tabs between
+--   'watchers'   '<subscribers> <when another reader last came>'
 probe_for_replica()
 
-return each_stream(1, function(sentinel, _, purpose)
+return each_stream(1, function(sentinel, log, purpose)
   local s = load(sentinel)
-  if purpose == 'follow' and s.phase == 'running' then
+  if purpose == 'info' then
+    return table.concat({s.phase, s.head, s.started, s.ended, s.producer, s.error, s.message}, '\t')
+  elseif purpose == 'watchers' then
+    return redis.call(PUBLISH, log, NOTHING) .. ' ' .. s.watched
+  elseif purpose == 'follow' and s.phase == 'running' then
     tell_owner(s, 'running')
+    note_reader(sentinel, s)
   end
-  return s.phase .. ' ' .. s.life .. ' ' .. s.head
+  return table.concat({s.phase, s.life, s.head, s.watch, s.message}, ' ')
 end)

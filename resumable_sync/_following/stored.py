@@ -1,0 +1,93 @@
+"""Reads the text that a stream has now, without following it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from .._errors import StreamExpired
+from .._feed import Feed
+from .._states import Phase, StreamState
+from .._storage.keys import Keys
+from .feeds import Feeds
+from .positions import Position
+from .state import ReaderState, Step
+
+_PAST_ANY_END = Position(offset=2**52)
+_FIRST_WINDOW, _LARGEST_WINDOW = 4096, 2**17
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A stream's `text` and `state` at one moment. Follow from `cursor` to get what comes after the text."""
+
+    text: str = field(repr=False)
+    cursor: str
+    state: StreamState
+
+
+class _Replaced(Exception):
+    """Another life began while this one was being read."""
+
+
+class _Text:
+    """One life's text, as long as it was when this was made. For one thread."""
+
+    def __init__(self, feeds: Feeds, keys: Keys) -> None:
+        self.page = page = feeds.look_up(keys, _PAST_ANY_END)
+        ReaderState(keys.stream_id, Position()).attach(page)  # for its lookup errors
+        self._keys, self._store = keys, feeds.store
+        producer = feeds.local_producer(keys.stream_id)
+        if producer and producer.feed.life == page.life:
+            self._feed = producer.feed
+        else:
+            self._feed = Feed(keys, page.life, page.length)
+            self._feed.finish(Phase.DONE)
+        self.length = self._feed.end
+
+    def read(self, start: Position, end: int) -> tuple[str, Position]:
+        """The text from `start` to at least `end`, and where it stops."""
+        state, chunks = ReaderState(self._keys.stream_id, start), list[str]()
+        state.attach(self.page)
+        state.use(self._feed)
+        while state.offset < end:
+            step = state.next()
+            if isinstance(step, list):
+                chunks += step
+            elif step is Step.READ_LOG:
+                if not state.log_read(self._store.read(self._keys, state.fetched)):
+                    raise StreamExpired(self._keys.stream_id, "Redis lost part of it")
+            elif step is Step.ATTACH or (step is Step.END and state.text_is_gone):
+                raise _Replaced
+            else:
+                break
+        return "".join(chunks), state.position
+
+    def start_of_last_lines(self, count: int) -> Position:
+        """Reads backwards in growing windows, so the cost depends on those lines alone."""
+        end, window, life = self.length, _FIRST_WINDOW, self.page.life
+        if not count:
+            return Position(life, end)
+        end -= 1  # a line end at the very end begins no line
+        while end > 0:
+            start = max(end - window, 0)
+            text, at = self.read(Position(life, start), end)[0], end - start
+            while (at := text.rfind("\n", 0, at)) >= 0:
+                if not (count := count - 1):
+                    return Position(life, start + at + 1)
+            end, window = start, min(2 * window, _LARGEST_WINDOW)
+        return Position(life)
+
+
+def start_of_last_lines(feeds: Feeds, keys: Keys, count: int) -> Position:
+    while True:
+        with suppress(_Replaced):
+            return _Text(feeds, keys).start_of_last_lines(count)
+
+
+def snapshot(feeds: Feeds, keys: Keys, position: Position, last_lines: int | None) -> Snapshot:
+    while True:
+        with suppress(_Replaced):
+            text = _Text(feeds, keys)
+            start = position if last_lines is None else text.start_of_last_lines(last_lines)
+            found, end = text.read(start, text.length)
+            assert text.page.phase.state
+            return Snapshot(found, end.cursor, text.page.phase.state)

@@ -1,0 +1,55 @@
+"""What a source's own thread does: opens the source in its surroundings, drains it, and closes it."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from .._monitor import logger
+from .._producing.producer import Producer
+from .._services import Services
+from .._states import Phase
+from .._surroundings import Surroundings
+from . import event_loop
+from .current import CurrentStream, running
+from .forms import Source, check_chunks, discard, is_async
+
+
+def drain(services: Services, producer: Producer, make_stream: Source, surroundings: Surroundings) -> None:
+    if not surroundings.run(partial(_drain_and_end, services, producer, make_stream, surroundings)):
+        discard(make_stream)
+
+
+def _drain_and_end(
+    services: Services, producer: Producer, make_stream: Source, surroundings: Surroundings
+) -> None:
+    if producer.state.ending:
+        return discard(make_stream)
+    running.set(CurrentStream(services, producer, surroundings))
+    try:
+        with surroundings.entered():
+            try:
+                _add_all(services, producer, make_stream, surroundings)
+            except BaseException as error:
+                if not producer.state.ending:  # after a stop, it is most likely the stop's own doing
+                    surroundings.report(error)
+                raise
+    except BaseException as error:
+        if producer.finish(Phase.FAILED, error):
+            logger.error("Stream %r failed", producer.keys.stream_id, exc_info=error)
+        services.runtime.pass_on_exit(error)
+    else:
+        producer.finish(Phase.DONE)
+
+
+def _add_all(services: Services, producer: Producer, make_stream: Source, surroundings: Surroundings) -> None:
+    source: Any = make_stream() if callable(make_stream) else make_stream
+    if is_async(source):
+        return event_loop.drain(services.runtime, producer, source, surroundings)
+    with ExitStack() as stack:
+        stack.callback(discard, source)
+        check_chunks(source, "returned")
+        if (chunks := iter(source)) is not source:
+            stack.callback(discard, chunks)
+        producer.add(chunks)
+        if not services.runtime.alive:
+            services.runtime.park()

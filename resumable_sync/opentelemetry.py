@@ -1,0 +1,84 @@
+"""Spans and metrics for a context's streams. They hold no stream text. Needs the `opentelemetry` extra."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from weakref import WeakSet
+
+from opentelemetry import metrics, trace
+
+from ._context import ResumableStreamContext, observe
+from ._monitor import Report
+
+__all__ = ["instrument"]
+
+_NAME = "resumable_sync"
+_GAUGES = {
+    "producers": "Streams that this process is producing",
+    "readers": "Open readers",
+    "subscriptions": "Streams that this process follows through Redis",
+    "unsent_characters": "Characters produced here and not yet in Redis",
+    "redis_down": "1 while calls to Redis fail",
+}
+_SECONDS = [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600]
+
+_contexts: dict[object, WeakSet[ResumableStreamContext]] = {}  # by meter provider
+
+
+def instrument(
+    context: ResumableStreamContext,
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> None:
+    """Record a span for each source or writer, and metrics. A second call for a context does nothing.
+
+    The providers default to OpenTelemetry's global ones. Raises `TypeError` unless `context` is a context.
+    """
+    if not isinstance(context, ResumableStreamContext):
+        raise TypeError(f"instrument needs a ResumableStreamContext, not {type(context).__name__}")
+    tracer = trace.get_tracer(_NAME, tracer_provider=tracer_provider)
+    meter = metrics.get_meter(_NAME, meter_provider=meter_provider)
+    endings = meter.create_counter(f"{_NAME}.endings", description="Streams that have ended, by state")
+    histogram = partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_SECONDS)
+    duration = histogram(f"{_NAME}.duration", description="From a stream's start to its stored end")
+    first_chunk = histogram(
+        f"{_NAME}.time_to_first_chunk", description="From a stream's start to its first text"
+    )
+
+    def begin(
+        stream_id: str,
+    ) -> tuple[Callable[[], AbstractContextManager[object]], Callable[[Report], None]]:
+        span = tracer.start_span(f"{_NAME}.stream", attributes={f"{_NAME}.stream_id": stream_id})
+        began = time.monotonic()
+
+        def end(report: Report) -> None:
+            state = {f"{_NAME}.state": report.state}
+            endings.add(1, {"state": report.state})
+            duration.record(time.monotonic() - began, {"state": report.state})
+            if report.first_chunk_at:
+                first_chunk.record(max(report.first_chunk_at - began, 0))
+            span.set_attributes({**state, f"{_NAME}.length": report.length})
+            if report.error:  # only its class: its text may quote the stream's
+                span.set_attribute("error.type", report.error)
+            if report.state in ("failed", "lost"):
+                span.set_status(trace.StatusCode.ERROR)
+            span.end()
+
+        return partial(trace.use_span, span, record_exception=False, set_status_on_exception=False), end
+
+    if not observe(context, begin):
+        return
+    # A meter keeps only the first gauge of a name, so that one reports for all of its contexts.
+    first = meter_provider not in _contexts
+    contexts = _contexts.setdefault(meter_provider, WeakSet())
+    contexts.add(context)
+    for name, description in _GAUGES.items() if first else ():
+        meter.create_observable_gauge(
+            f"{_NAME}.{name}", [partial(_read, contexts, name)], description=description
+        )
+
+
+def _read(contexts: WeakSet[ResumableStreamContext], name: str, options: object) -> list[metrics.Observation]:
+    return [metrics.Observation(sum(getattr(context.stats(), name) for context in list(contexts)))]

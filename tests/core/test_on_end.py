@@ -1,0 +1,169 @@
+"""`on_end`, `on_stop`, `unwatched_timeout` and `PublicError`, on every back end."""
+
+import queue
+import threading
+import time
+
+import pytest
+from support.sources import Feeder, take, until_error
+from support.waiting import background, wait_until
+
+from resumable_sync import (
+    ProducerLost,
+    PublicError,
+    StreamCancelled,
+    StreamFailed,
+    StreamInterrupted,
+    current_stream,
+)
+
+STOPS = {
+    "cancel": ("cancelled", lambda here, there: there.cancel("s")),
+    "delete": ("cancelled", lambda here, there: there.delete("s")),
+    "takeover": ("lost", lambda here, there: there.writer("s", restart=True).close()),
+    "shutdown": ("lost", lambda here, there: here.close(0)),
+}
+
+
+def drain(reader):
+    try:
+        return list(reader)
+    except StreamInterrupted as error:
+        return error
+
+
+@pytest.mark.parametrize("how", ["done", "failed", "cancel", "limit", "shutdown"])
+def test_on_end_gets_the_replay_once_before_any_reader_has_the_end(make_context, there, how):
+    def save(ending):
+        time.sleep(0.2)  # in which a reader that did not wait would end
+        saved.append(ending)
+
+    here, source, saved, boom = (
+        make_context(max_stream_size=5, watchdog_interval=0.2),
+        Feeder("a", "b"),
+        [],
+        KeyError(),
+    )
+    readers = [here.resumable_stream("s", source, on_end=save), there.resume_existing_stream("s")]
+    take(readers[0], 2)
+    saved_at_end = [background(lambda reader=reader: [drain(reader), len(saved)][1]) for reader in readers]
+    if how in STOPS:
+        STOPS[how][1](here, there)
+    else:
+        source.send({"done": None, "failed": boom, "limit": "too long"}[how])
+    assert [each.result(15) for each in saved_at_end] == [1, 1]
+    [ending], state = saved, {"cancel": "cancelled", "limit": "failed", "shutdown": "lost"}.get(how, how)
+    assert (ending.stream_id, ending.state, ending.chunks) == ("s", state, ["a", "b"])
+    assert (ending.text, ending.state) == (there.snapshot("s").text, there.has_existing_stream("s"))
+    assert (ending.error is boom, ending.error is None) == (how == "failed", state != "failed")
+
+
+def test_a_cancel_cannot_change_the_ending_that_on_end_was_told(here, there):
+    cancelled = []
+    assert list(here.resumable_stream("s", ["a"], on_end=lambda _: cancelled.append(there.cancel("s")))) == [
+        "a"
+    ]
+    assert (cancelled, there.has_existing_stream("s")) == ([False], "done")
+
+
+def test_readers_wait_for_a_slow_on_end_after_a_cancel(connect):
+    saved, there = [], connect(watchdog_interval=0.1)
+    connect().start("s", Feeder(), on_end=lambda ending: saved.append(time.sleep(2)))
+    there.cancel("s")
+    until_error(there.resume_existing_stream("s"), StreamCancelled)
+    assert saved
+
+
+def test_on_end_has_all_of_a_long_text_while_redis_is_down(connect, proxy):
+    chunks, source, saved = [f"{n} " for n in range(50_000)], Feeder(), []
+    reader = connect(proxy.url).resumable_stream("s", source, on_end=saved.append)
+    source.send(*chunks)
+    take(reader, len(chunks))
+    proxy.cut()
+    source.end("z")
+    assert list(reader) == ["z"]
+    assert [(ending.state, ending.chunks) for ending in saved] == [("done", [*chunks, "z"])]
+    proxy.mend()
+    assert list(connect().resume_existing_stream("s")) == [*chunks, "z"]
+
+
+def test_an_on_end_that_raises_or_hangs_leaves_the_ending(connect, stack, caplog):
+    context, over = connect(lease=1), threading.Event()
+    stack.callback(over.set)
+    for name, on_end in {"raises": lambda ending: 1 / 0, "hangs": lambda ending: over.wait()}.items():
+        context.start(name, ["a"], on_end=on_end)
+        assert list(connect().resume_existing_stream(name)) == ["a"]
+    assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("how", STOPS)
+def test_on_stop_reaches_a_blocked_source_from_another_thread(make_context, there, how, caplog):
+    calls, stopped, endings = [], threading.Event(), queue.Queue()
+
+    def source():
+        stream = current_stream()
+        stream.on_stop(lambda: 1 / 0)
+        stream.on_stop(lambda: (calls.append(threading.get_ident()), stopped.set()))
+        yield None
+        yield f"{stream.id} {stream.stopped}"
+        stopped.wait()
+        stream.on_stop(lambda: calls.append(stream.stopped))
+        calls.append(threading.get_ident())
+        raise ConnectionError
+
+    here = make_context(watchdog_interval=0.2)
+    assert next(here.resumable_stream("s", source, on_end=endings.put)) == "s False"
+    STOPS[how][1](here, there)
+    assert endings.get(timeout=10).state == STOPS[how][0]
+    wait_until(lambda: len(calls) == 3 and "ZeroDivisionError" in caplog.text)
+    assert calls[1] is True
+    assert calls[0] != calls[2]
+    assert "ConnectionError" not in caplog.text
+
+
+def test_on_stop_is_not_called_for_a_source_or_writer_that_ends_by_itself(connect):
+    context, calls = connect(), []
+    list(context.resumable_stream("s", lambda: current_stream().on_stop(lambda: calls.append("s")) or []))
+    for name in ("ended", "stopped"):
+        with context.writer(name) as writer:
+            writer.on_stop(lambda name=name: calls.append(name))
+            with pytest.raises(TypeError, match="function"):
+                writer.on_stop("stop")
+            if name == "stopped":
+                context.cancel(name)
+    context.close()
+    assert calls == ["stopped"]
+    with pytest.raises(RuntimeError, match="inside a source"):
+        current_stream()
+
+
+@pytest.mark.parametrize("where", ["here", "there"])
+def test_an_unwatched_stream_is_cancelled_only_once_its_last_reader_has_left(here, there, where):
+    here.start("s", Feeder("a"), unwatched_timeout=1)
+    with {"here": here, "there": there}[where].resume_existing_stream("s"):
+        time.sleep(2)  # being watched for longer than the timeout is the point
+        assert there.has_existing_stream("s") == "running"
+    left = time.monotonic()
+    wait_until(lambda: there.has_existing_stream("s") == "cancelled")
+    assert time.monotonic() - left > 0.6  # a reader that polls was last seen a moment before it left
+
+
+def test_only_a_public_errors_message_reaches_readers(here, there):
+    message = "Slow\tdown 😀\n\ud800" + "x" * 2000
+    for name, error, expected in (
+        ("s", PublicError(message), message[:1000]),
+        ("t", KeyError("secret"), None),
+    ):
+        readers = [here.resumable_stream(name, source := Feeder("a")), there.resume_existing_stream(name)]
+        next(readers[1])
+        source.send(error)
+        for reader in (*readers, there.resume_existing_stream(name)):
+            assert until_error(reader, StreamFailed)[1].message == expected
+        assert (there.info(name).error, there.info(name).message) == (type(error).__name__, expected)
+
+
+def test_a_lost_producers_text_can_be_saved_from_a_snapshot(here, there):
+    next(here.resumable_stream("s", Feeder("a")))
+    here.close(0)
+    until_error(there.resume_existing_stream("s"), ProducerLost)
+    assert (there.snapshot("s").text, there.snapshot("s").state) == ("a", "lost")

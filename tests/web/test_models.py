@@ -1,0 +1,41 @@
+"""The real OpenAI and Anthropic packages under gunicorn, against a stand-in model."""
+
+import json
+
+import pytest
+from support.model import model
+from support.sources import until_error
+from support.web import Steering, site
+
+from resumable_sync import ProducerLost, StreamCancelled
+
+
+@pytest.mark.parametrize("worker", ["gevent", "gthread"])
+def test_a_stop_or_a_deploy_hangs_up_on_a_silent_model_and_saves_once(server, connect, stack, worker):
+    stand_in, context = (
+        stack.enter_context(model()),
+        connect(key_prefix="resumable-sync", watchdog_interval=600),
+    )
+    web = stack.enter_context(
+        site(server, "with_models", worker, "--graceful-timeout", "3", env={"MODEL_URL": stand_in.url})
+    )
+
+    def ask(client, query=""):
+        source = Steering(server.client)
+        web.post(path := f"/{client}/{source.id}", params=query)
+        return source, path, context.resume_existing_stream(source.id)
+
+    source, path, reader = ask("openai", "stop=1")  # before the source began
+    assert until_error(reader, StreamCancelled)[0] == []
+    assert list(map(json.loads, source.notes())) == [["cancelled", "", path]]
+
+    for client, state in [
+        *((each, "cancelled") for each in ("openai", "anthropic", "async_openai")),
+        ("openai", "lost"),
+    ]:
+        source, path, reader = ask(client)
+        assert next(reader) == "Hello"
+        context.cancel(source.id) if state == "cancelled" else web.process.terminate()
+        until_error(reader, StreamCancelled if state == "cancelled" else ProducerLost)
+        assert list(map(json.loads, source.notes())) == [[state, "Hello", path]]
+        assert stand_in.hang_ups.get(timeout=5)
