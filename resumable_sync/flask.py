@@ -24,6 +24,7 @@ class ResumableStreams:
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
+        """Make the app's context, without any I/O. A wrong setting raises `TypeError` or `ValueError`."""
         if "RESUMABLE_SYNC" in app.config:
             raise ValueError("app.config['RESUMABLE_SYNC'] is not read: set RESUMABLE_SYNC_URL and the like")
         arguments = settings_to_arguments(app.config.get_namespace("RESUMABLE_SYNC_"))

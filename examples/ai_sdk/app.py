@@ -5,14 +5,18 @@ import os
 import secrets
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from flask import Flask, request, session
 
+from resumable_sync import Ending
 from resumable_sync.flask import ResumableStreams
+from resumable_sync.http import sse
 
 app = Flask(__name__)
 app.config.update(
     SECRET_KEY=os.environ.get("SECRET_KEY") or secrets.token_hex(),
+    SESSION_COOKIE_NAME="ai_sdk",
     SESSION_COOKIE_SAMESITE="Lax",
     RESUMABLE_SYNC_URL=os.environ.get("REDIS_URL") or "memory://",
 )
@@ -41,25 +45,21 @@ def model(question: str):
         yield f"{number}… "
 
 
-def part(**fields: str) -> str:
-    return f"data: {json.dumps(fields)}\n\n"
+def ui_message_stream(stream_id: str, question: str):
+    yield sse({"type": "start", "messageId": stream_id})
+    yield sse({"type": "text-start", "id": "text"})
+    for delta in model(question):
+        yield sse({"type": "text-delta", "id": "text", "delta": delta})
+    yield sse({"type": "text-end", "id": "text"})
+    yield sse({"type": "finish"})
+    yield sse("[DONE]")
 
 
-def ui_message_stream(chat: Chat, stream_id: str, question: str):
-    text = ""
-    try:
-        yield part(type="start", messageId=stream_id)
-        yield part(type="text-start", id="text")
-        for delta in model(question):
-            text += delta
-            yield part(type="text-delta", id="text", delta=delta)
-        yield part(type="text-end", id="text")
-        yield part(type="finish")
-        yield "data: [DONE]\n\n"
-    finally:
-        chat.answers.append(text)
-        if chat.active_stream_id == stream_id:
-            chat.active_stream_id = None  # or every page load would replay a message that is saved
+def save(chat: Chat, ending: Ending):
+    parts = [json.loads(chunk.removeprefix("data:")) for chunk in ending.chunks if chunk != sse("[DONE]")]
+    chat.answers.append("".join(part.get("delta", "") for part in parts))
+    if chat.active_stream_id == ending.stream_id:
+        chat.active_stream_id = None  # or every page load would replay a message that is saved
 
 
 @app.post("/api/chat")
@@ -68,7 +68,8 @@ def send():
     question = "".join(piece.get("text", "") for piece in body["messages"][-1]["parts"])
     chat = chats.setdefault(chat_key(body["id"]), Chat())
     stream_id = chat.active_stream_id = secrets.token_urlsafe(16)
-    return streams.response(stream_id, ui_message_stream(chat, stream_id, question), format="ai-sdk")
+    source = ui_message_stream(stream_id, question)
+    return streams.response(stream_id, source, format="ai-sdk", on_end=partial(save, chat))
 
 
 @app.get("/api/chat/<chat_id>/stream")
@@ -78,7 +79,11 @@ def resume(chat_id: str):
 
 @app.post("/api/chat/<chat_id>/stop")
 def stop(chat_id: str):
-    """The client names the stream (its message's id), so that a late Stop cannot hit the next answer."""
+    """The client names the stream (its message's id), so that a late Stop cannot hit the next answer.
+
+    A stopped message ends with a `data-stopped` part. A client with `sendAutomaticallyWhen` must look for it:
+    `!messages.at(-1).parts.some((part) => part.type === "data-stopped") && ...`
+    """
     active = chats.get(chat_key(chat_id), Chat()).active_stream_id
     meant = active is not None and active == request.get_json().get("activeStreamId")
     return {"stopped": meant and streams.context.cancel(active)}

@@ -20,9 +20,14 @@ def start(stack: ExitStack, *command: str) -> subprocess.Popen[bytes]:
     return process
 
 
+def leave(*_: object) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closing terminal can send a second
+    sys.exit()
+
+
 def main() -> None:
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, lambda *_: sys.exit())
+    for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the last comes when the terminal closes
+        signal.signal(name, leave)
     os.environ.setdefault("SECRET_KEY", secrets.token_hex())
     with ExitStack() as stack:
         if not os.environ.get("REDIS_URL"):

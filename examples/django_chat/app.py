@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from django.conf import settings
+from django.core.cache import cache
 from django.core.management import execute_from_command_line
 from django.http import Http404, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import path
 from django.views.decorators.http import require_POST
 
+from resumable_sync import BackendUnavailable, Ending
 from resumable_sync.django import get_context, stream_response
 
 settings.configure(
@@ -23,6 +25,7 @@ settings.configure(
         "django.contrib.sessions.middleware.SessionMiddleware",
         "django.middleware.csrf.CsrfViewMiddleware",
     ],
+    SESSION_COOKIE_NAME="django_chat",
     SESSION_ENGINE="django.contrib.sessions.backends.signed_cookies",
     TEMPLATES=[
         {"BACKEND": "django.template.backends.django.DjangoTemplates", "DIRS": [Path(__file__).parent]}
@@ -38,19 +41,29 @@ def answer_to(question: str):
         yield f" {number}"
 
 
+def save(ending: Ending):
+    cache.set(ending.stream_id, {"text": ending.text, "state": ending.state}, None)  # stands for your model
+
+
 def own_answer(request, stream_id: str) -> str:
-    if request.session.get("answer") != stream_id:
+    if stream_id not in request.session.get("answers", []):
         raise Http404
     return stream_id
 
 
 def page(request):
-    if request.method == "POST":
-        stream_id = request.session["answer"] = secrets.token_urlsafe(16)
-        source = partial(answer_to, request.POST.get("question", ""))
-        get_context().create_new_resumable_stream(stream_id, source).close()
-        return redirect("/")
-    return render(request, "chat.html", {"stream_id": request.session.get("answer")})
+    answers = request.session.get("answers", [])
+    if request.method == "GET":
+        latest = {"stream_id": answers[-1], "saved": cache.get(answers[-1])} if answers else {}
+        return render(request, "chat.html", latest)
+    stream_id = secrets.token_urlsafe(16)
+    try:
+        get_context().start(stream_id, partial(answer_to, request.POST.get("question", "")), on_end=save)
+    except BackendUnavailable:
+        problem = "The chat cannot answer just now. Try again in a moment."
+        return render(request, "chat.html", {"problem": problem}, status=503)
+    request.session["answers"] = [*answers[-19:], stream_id]
+    return redirect("/")
 
 
 def follow(request, stream_id: str):

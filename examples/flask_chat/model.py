@@ -1,16 +1,12 @@
-"""Stands in for a language model, so that the demo needs no key. With a real one:
+"""The model. With MODEL set (and OPENAI_API_KEY), a real one; else a stand-in, so the demo needs no key."""
 
-import anthropic
-
-def answer_to(question):
-    messages = [{"role": "user", "content": question}]
-    with anthropic.Anthropic().messages.stream(model=MODEL, max_tokens=1024, messages=messages) as reply:
-        yield from reply.text_stream
-"""
-
+import os
 import re
 import time
 from collections.abc import Iterator
+from functools import partial
+
+from resumable_sync import PublicError, current_stream, hang_up
 
 ANSWER = """You asked: “{question}” I am only pretending to be a model, but this stream is real. 🙂
 
@@ -22,7 +18,24 @@ Only Stop stops me, because a closed connection cannot say whether you left or m
 However I end, whether done, failed, cancelled or lost, the page is told which. And this is the last word."""
 
 
-def answer_to(question: str) -> Iterator[str]:
+def answer(messages: list[dict]) -> Iterator[str | None]:
+    return ask_openai(messages) if os.environ.get("MODEL") else pretend(messages[-1]["content"])
+
+
+def ask_openai(messages: list[dict]) -> Iterator[str | None]:
+    import openai
+
+    try:
+        llm = openai.OpenAI()
+        with llm.chat.completions.create(model=os.environ["MODEL"], messages=messages, stream=True) as reply:
+            current_stream().on_stop(partial(hang_up, reply))  # Stop ends the bill, even in a silence
+            for part in reply:
+                yield part.choices[0].delta.content if part.choices else None
+    except openai.RateLimitError as error:
+        raise PublicError("The model is busy.") from error
+
+
+def pretend(question: str) -> Iterator[str]:
     for word in re.findall(r"\S+\s*", ANSWER.format(question=question)):
         time.sleep(0.08)
         yield word

@@ -12,6 +12,8 @@ class StreamReader(Generator[str, None, None]):
     """Yields a stream's chunks: first what exists, then the rest as it comes.
 
     It ends cleanly only after the whole text of a done stream. Closing it never stops the producer.
+    Any other ending raises, after the last chunk: `StreamFailed`, `StreamCancelled`, `ProducerLost`,
+    `StreamRestarted`, `StreamExpired`, or `BackendUnavailable` after a `lease` without Redis.
     """
 
     __slots__ = ("__weakref__", "_ahead", "_batch", "_counted", "_follower", "_uncounted")
@@ -50,13 +52,16 @@ class StreamReader(Generator[str, None, None]):
         return next(self._ahead)
 
     def send(self, value: None) -> str:
+        """The same as `next`."""
         return next(self)
 
     def throw(self, typ: Any, val: Any = None, tb: TracebackType | None = None) -> str:
+        """Close the reader, and raise the exception, as a generator would."""
         self.close()
         return super().throw(typ, val, tb)
 
     def close(self) -> None:
+        """Stop reading. The stream goes on."""
         self._uncounted = self._follower.state.offset - self.offset
         self._batch, self._ahead = [], iter(())
         self._follower.close()

@@ -17,15 +17,18 @@ _MOST_CALLS = 6
 class Publisher(Protocol):
     """Runs a Lua script, and returns its reply: a flat list of text and integers."""
 
-    def eval(self, script: str, keys: list[str], args: list[str]) -> Any: ...
+    def eval(self, script: str, keys: list[str], args: list[str]) -> Any:
+        """Run `EVAL`, and raise any exception if that fails."""
 
 
 class Subscriber(Protocol):
     """Calls `callback` with the text of each message on a channel, from any thread."""
 
-    def subscribe(self, channel: str, callback: Callable[[str], None]) -> object: ...
+    def subscribe(self, channel: str, callback: Callable[[str], None]) -> object:
+        """Start passing the channel's messages to `callback`."""
 
-    def unsubscribe(self, channel: str) -> object: ...
+    def unsubscribe(self, channel: str) -> object:
+        """Stop passing them on."""
 
 
 def _as_bytes(value: Any) -> Any:

@@ -1,17 +1,22 @@
 """Runs every Python snippet in the docs, a page to a process, and then uses what the page made."""
 
+import inspect
 import re
 
 import pytest
 from support.docs import snippets
 from support.processes import ROOT
 
+import resumable_sync
+
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
-FLASK = """
-client = app.test_client()
-assert "data: there" in client.get("/answers/a?q=hi+there").text
-"""
 BEFORE = {
+    "docs/guide-job-log.md": "os.environ.update(CELERY_CONFIG_MODULE='apps.eager')",
+    "docs/guide-chat.md": """
+from support.model import model
+running = model()
+os.environ.update(OPENAI_BASE_URL=running.__enter__().url, OPENAI_API_KEY="none")
+""",
     "docs/celery.md": "os.environ.update(CELERY_CONFIG_MODULE='apps.eager')",
     "docs/django.md": """
 import django
@@ -21,9 +26,52 @@ django.setup()
 """,
 }
 AFTER = {
-    "README.md": FLASK,
+    "README.md": """
+client = app.test_client()
+created = client.post("/answers", json={"question": "hi there"})
+assert "data: there" in client.get("/answers/" + created.json["id"]).text
+""",
+    "docs/guide-chat.md": """
+test_an_answer_is_saved()
+assert len(list(streams.context.resumable_stream("tools", answer_with_tools("stand-in", "hi")))) == 3
+from werkzeug.serving import make_server
+from support.docs import snippet
+from support.node import node
+threading.Thread(target=(server := make_server("127.0.0.1", 0, app)).serve_forever, daemon=True).start()
+url = f"http://127.0.0.1:{server.port}/messages/{next(iter(messages))}/stream"
+code = snippet("docs/guide-chat.md", "createParser", "js")
+assert node("authorized.mjs", url, given=code) == ["Hello world", "done"]
+""",
+    "docs/guide-job-log.md": """
+import contextlib, io
+client = httpx.Client(transport=httpx.WSGITransport(web), base_url="http://test")
+url = "/jobs/" + client.post("/jobs").json()["id"]
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    assert print_log(client, url) == "done"
+assert printed.getvalue() == "<built>\\n"
+assert "&lt;built&gt;" in client.get(url + "/html").text
+""",
+    "docs/guide-operations.md": """
+import shlex, subprocess
+from support.docs import snippet
+with context.writer("user-7:42"), context.writer("user-70:1"):
+    for line in snippet("docs/guide-operations.md", "resumable-sync check", "sh").splitlines():
+        arguments = shlex.split(line, comments=True)[1:]
+        subprocess.run([sys.executable, "-m", "resumable_sync", *arguments], check=True, stdout=2)
+erase(7)
+assert [stream.stream_id for stream in context.list_streams()] == ["user-70:1"]
+import flask, resumable_sync.http
+list(logs.resumable_stream("a", ["kept"]))
+app = flask.Flask("test")
+app.get("/")(lambda: resumable_sync.http.respond(logs, flask.request.environ, "a"))
+assert "data: kept" in app.test_client().get("/").text
+""",
     "docs/api.md": "assert context.stats().done == 2",
-    "docs/flask.md": FLASK + 'assert client.post("/answers/a/stop").json == {"stopped": False}',
+    "docs/flask.md": """
+client = app.test_client()
+assert "data: hi" in client.post("/answers/a", json={"question": "hi"}).text == client.get("/answers/a").text
+assert client.post("/answers/a/stop").json == {"stopped": False}
+""",
     "docs/celery.md": 'assert "Account 7" in "".join(context.resume_existing_stream(stream_id))',
     "docs/http.md": """
 body = application({"PATH_INFO": "/a"}, lambda status, headers: None)
@@ -36,8 +84,9 @@ assert context.has_existing_stream("a") == "done"
     "docs/django.md": """
 from django.test import RequestFactory, override_settings
 with override_settings(RESUMABLE_SYNC={**RESUMABLE_SYNC, "URL": os.environ["REDIS_URL"]}):
-    request = RequestFactory().get("/?q=hi")
-    assert b"data: hi" in b"".join(answer(request, "a"))
+    request = RequestFactory().post("/", {"question": "hi"})
+    ask(request, "a")
+    assert b"data: hi" in b"".join(follow(request, "a"))
     assert json.loads(stop(request, "a").content) == {"stopped": False}
 """,
 }
@@ -57,7 +106,7 @@ report_to, sys.stdout = sys.stdout, sys.stderr
         AFTER[page],
         "print('true', file=report_to, flush=True)",
     ]
-    assert child("\n".join(code), url=own_server.url).hear()
+    assert child("\n".join(code), url=own_server.url).hear(90)
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
@@ -68,3 +117,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_public_name_has_a_docstring():
+    things = [getattr(resumable_sync, name) for name in resumable_sync.__all__]
+    members = [member for thing in things for name, member in vars(thing).items() if name[0] != "_"]
+    functions = [each for each in members if inspect.isfunction(each) or isinstance(each, property)]
+    assert [each for each in things + functions if not each.__doc__] == []
+    assert repr(resumable_sync.StreamFailed("17")) == """StreamFailed("stream '17' failed")"""

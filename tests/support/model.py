@@ -26,7 +26,7 @@ ANTHROPIC = [
 
 @contextlib.contextmanager
 def model():
-    """Asked for the model "whole", it finishes its answer."""
+    """Asked for any model but "silent", it finishes its answer."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -38,7 +38,7 @@ def model():
                 self.wfile.write((openai_part(None) + openai_part("Hello")).encode())
             else:
                 self.wfile.write("".join(sse(part, event=part["type"]) for part in ANTHROPIC).encode())
-            if request["model"] == "whole":
+            if request["model"] != "silent":
                 self.wfile.write((openai_part(" world") + sse("[DONE]")).encode())
             else:
                 with contextlib.suppress(OSError):

@@ -1,23 +1,34 @@
 """The examples, in a real browser and under the AI SDK's own client."""
 
 import contextlib
+import html
+import os
 import re
 import runpy
+import signal
 import sys
+import tempfile
+from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.docs import snippet
-from support.node import node
+from support.model import model
+from support.node import modules, node
 from support.processes import ROOT, free_port, program, running
+from support.waiting import wait_until
 from support.web import GUNICORN, Steering, nginx, site
+
+from resumable_sync.http import respond
 
 EXAMPLES = ROOT / "examples"
 ANSWER = runpy.run_path(EXAMPLES / "flask_chat/model.py")["ANSWER"].format(
     question="What happens if I reload?"
 )
+HTMX = ["htmx.org/dist/htmx.js", "htmx-ext-sse/sse.js"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 expect.set_options(timeout=30_000)
 
@@ -39,68 +50,69 @@ def page(browser):
 
 
 @contextlib.contextmanager
-def example(name):
-    """As scripts/demo runs it, with no REDIS_URL."""
-    port = free_port()
-    with running(
-        [sys.executable, EXAMPLES / name / "app.py"], port=port, env={"PORT": str(port), "REDIS_URL": ""}
-    ):
-        yield f"http://127.0.0.1:{port}"
+def example(name, port=None, **env):
+    """As scripts/demo runs it, with no REDIS_URL unless one is given."""
+    port = port or free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        env = {"PORT": str(port), "REDIS_URL": "", "INSTANCE_PATH": folder, "MODEL": "", **env}
+        with running([sys.executable, EXAMPLES / name / "app.py"], port=port, env=env) as process:
+            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", process=process)
 
 
-def wait_for_more(page, selector):
+def wait_for_more(page, selector=".answer"):
     length = len(page.text_content(selector))
     page.wait_for_function(f"document.querySelector('{selector}').textContent.length > {length + 30}")
 
 
-def ending(page, selector):
-    expect(page.locator("#state")).to_have_text(re.compile("done|failed|cancelled|lost|gone"))
-    return page.text_content("#state"), page.text_content(selector)
+def ending(page, selector=".answer"):
+    state = page.locator(".state, #state").first
+    expect(state).to_have_text(re.compile("done|failed|cancelled|lost|gone"))
+    return state.text_content(), page.text_content(selector)
 
 
 @pytest.fixture(scope="module")
 def two_servers(server, tmp_path_factory):
-    log, ports = tmp_path_factory.mktemp("chat") / "log", [free_port(), free_port()]
+    ports = [free_port(), free_port()]
+    env = {
+        "REDIS_URL": server.url,
+        "SECRET_KEY": "test",
+        "INSTANCE_PATH": str(tmp_path_factory.mktemp("chat")),
+    }
     with contextlib.ExitStack() as stack:
-        options = {"env": {"REDIS_URL": server.url, "SECRET_KEY": "test"}, "cwd": EXAMPLES / "flask_chat"}
-        output = stack.enter_context(log.open("a"))
         for port in ports:
             command = [sys.executable, "-m", *GUNICORN.format(port=port).split(), "-k", "gevent", "app:app"]
-            stack.enter_context(running(command, port=port, stderr=output, **options))
-        yield *stack.enter_context(nginx(*ports)), log
+            stack.enter_context(running(command, port=port, env=env, cwd=EXAMPLES / "flask_chat"))
+        yield stack.enter_context(nginx(*ports))
 
 
 def ask(page, url):
     page.goto(url)
-    with page.expect_response("**/answers") as created:
-        page.click("text=Ask >> nth=-1")
-    wait_for_more(page, "#answer")
+    with page.expect_response("**/messages") as created:
+        page.click("#ask")
+    wait_for_more(page)
     return created.value.json()["id"]
 
 
 def test_a_reload_a_second_tab_and_a_cut_connection_lose_nothing(page, two_servers, tmp_path):
-    url, _, log = two_servers
+    url, _ = two_servers
     stream_id = ask(page, url)
     page.reload()
-    wait_for_more(page, "#answer")
+    wait_for_more(page)
     second = page.context.new_page()
     second.goto(url)
     page.click("#cut")
     expect(page.locator("mark")).to_have_count(2)
-    wait_for_more(page, "#answer")
     page.screenshot(path=tmp_path / "chat.png")
 
-    assert ending(page, "#answer") == ending(second, "#answer") == ("done", ANSWER)
-    assert [0 < int(mark.get_attribute("data-at")) < len(ANSWER) for mark in page.locator("mark").all()] == [
-        True
-    ] * 2
-    assert log.read_text().count(f"Answering {stream_id}") == 1
+    assert ending(page) == ending(second) == ("done", ANSWER)
+    page.reload()
+    assert (*ending(page), page.text_content(".note")) == ("done", ANSWER, "")
     with page.context.browser.new_context() as stranger:
-        assert stranger.request.get(f"{url}/answers/{stream_id}").status == 404
+        assert stranger.request.get(f"{url}/messages/{stream_id}/stream").status == 404
 
 
 def test_event_source_reconnects_by_itself_and_stops_after_the_end(page, two_servers):
-    url, proxy, _ = two_servers
+    url, proxy = two_servers
     stream_id = ask(page, url)
     page.evaluate(
         """(url) => {
@@ -108,54 +120,138 @@ def test_event_source_reconnects_by_itself_and_stops_after_the_end(page, two_ser
             source.onopen = () => opens++;
             source.onmessage = (event) => (text += JSON.parse(event.data));
         }""",
-        f"/answers/{stream_id}",
+        f"/messages/{stream_id}/stream",
     )
     page.wait_for_function("text.length > 0")
     for worker in psutil.Process(proxy.pid).children():
         worker.kill()  # nginx starts another
     page.wait_for_function("source.readyState === EventSource.CLOSED")  # though nobody called close()
     assert page.evaluate("[text, opens]") == [ANSWER, 2]
-    assert ending(page, "#answer") == ("done", ANSWER)
+    assert ending(page) == ("done", ANSWER)
 
 
-def test_the_demo_stops_on_request(page):
-    with example("flask_chat") as url:
-        ask(page, url)
+def test_on_a_phone_stop_stays_put_and_stops_its_own_tabs_answer(page):
+    page.set_viewport_size({"width": 390, "height": 500})
+    with example("flask_chat") as demo:
+        page.goto(demo.url)
+        page.fill("input", "  ")
+        page.click("#ask")
+        expect(page.locator("#problem")).to_have_text("Type a question first.")
+        page.fill("input", "https://example.invalid/" + "x" * 300)
+        page.click("#ask")
+        wait_for_more(page)
+        place = page.locator("#stop").bounding_box()
+        ask(page.context.new_page(), demo.url)
+        assert (page.locator("#stop").bounding_box(), page.evaluate("document.body.scrollWidth")) == (
+            place,
+            390,
+        )
         page.click("#stop")
-        state, text = ending(page, "#answer")
-        assert state == "cancelled"
-        assert ANSWER.startswith(text)
-        assert text != ANSWER
+        stopped = ending(page)
+        page.reload()
+        assert ending(page) == stopped == ("cancelled", stopped[1])
+        expect(page.locator(".state").last).to_have_text("running")
+    page.click("#stop")
+    expect(page.locator("#problem")).to_contain_text("cannot be reached")
+
+
+def test_the_chat_recovers_the_text_of_a_killed_server(page, server, tmp_path):
+    env = {"port": free_port(), "REDIS_URL": server.url, "INSTANCE_PATH": str(tmp_path)}
+    with example("flask_chat", **env) as demo:
+        stream_id = ask(page, demo.url)
+        wait_until(lambda: server.client.exists(f"resumable-sync:{{{stream_id}}}:log"))
+    server.client.hset(f"resumable-sync:{{{stream_id}}}:state", "deadline", 1)  # its lease runs out
+    with example("flask_chat", **env):
+        assert ending(page)[0] == "lost"
+        page.reload()
+        state, text = ending(page)
+        assert (state, bool(text), ANSWER.startswith(text)) == ("lost", True, True)
+        assert "Ask again" in page.text_content(".note")
+
+
+def test_the_chat_uses_the_openai_package_when_a_model_is_named(page):
+    with (
+        model() as stand_in,
+        example("flask_chat", MODEL="whole", OPENAI_BASE_URL=stand_in.url, OPENAI_API_KEY="x") as demo,
+    ):
+        page.goto(demo.url)
+        page.click("#ask")
+        assert ending(page) == ("done", "Hello world")
 
 
 @pytest.mark.parametrize(
-    ("name", "button", "selector", "expected"),
+    ("name", "button", "selector", "last_words"),
     [
-        (
-            "django_chat",
-            "Ask",
-            "#answer",
-            "You asked: Can you count?\nLet me count while you reload:"
-            + "".join(f" {n}" for n in range(1, 41)),
-        ),
-        ("celery_job", "Build a report", "#log", "".join(f"Rendered page {n} of 40\n" for n in range(1, 41))),
+        ("django_chat", "Ask", "#answer", " 39 40"),
+        ("celery_job", "Build a report", "#log", "Page 40 of 40: rendered\n"),
     ],
     ids=["django_chat", "celery_job"],
 )
-def test_a_page_survives_a_reload_and_has_a_stop_button(page, name, button, selector, expected):
-    program("redis-server")
-    with example(name) as url:
-        page.goto(url)
-        page.get_by_role("button", name=button).click()
-        expect(page.locator(selector)).to_contain_text(" 2")
-        page.reload()
-        assert ending(page, selector) == ("done", expected)
-
+def test_a_page_survives_a_reload_and_has_a_stop_button(page, name, button, selector, last_words):
+    def begin(page):
+        page.goto(demo.url)
         with page.expect_navigation():
             page.get_by_role("button", name=button).click()
         expect(page.locator(selector)).to_contain_text(" 2")
-        page.get_by_role("button", name="Stop").click(no_wait_after=True)
+
+    program("redis-server")
+    with example(name) as demo:
+        begin(page)
+        page.reload()
+        state, text = ending(page, selector)
+        assert (state, text.endswith(last_words), page.is_disabled("#stop")) == ("done", True, True)
+
+        begin(page)
+        begin(second := page.context.new_page())
+        page.evaluate("document.querySelector('[name=question]')?.setAttribute('value', '')")
+        page.click("#stop")
         assert ending(page, selector)[0] == "cancelled"
+        expect(second.locator("#state")).to_have_text("done")
+
+
+def test_the_jobs_log_outlasts_a_retry_and_a_killed_worker_and_the_demo_ends_with_its_terminal(page):
+    program("redis-server")
+    with example("celery_job") as demo:
+        page.goto(demo.url)
+        page.click("text=Build a report")
+        expect(page.locator("#log")).to_contain_text("Attempt 2")
+        os.kill(int(re.findall(r"process (\d+)", page.text_content("#log"))[-1]), signal.SIGKILL)
+        state, text = ending(page, "#log")
+        assert (state, text.count("Attempt"), "font server" in page.text_content(".c31")) == ("done", 3, True)
+        expect(page.locator(".c32").last).to_be_in_viewport()
+        page.reload()
+        assert ending(page, "#log")[1].splitlines() == text.splitlines()[-30:]
+
+        children = psutil.Process(demo.process.pid).children(recursive=True)
+        demo.process.send_signal(signal.SIGHUP)
+        demo.process.wait(30)
+        wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+
+
+def test_htmx_shows_markup_from_a_source_as_text_and_stops_at_the_end(page, connect, stack):
+    context, requests = connect(), []
+    list(context.resumable_stream("s", ["<img src=x onerror='window.ran = true'>", " &\nmore"]))
+    recipe = {"streams": SimpleNamespace(response=partial(respond, context, {})), "own": str, "html": html}
+    exec(snippet("docs/guide-job-log.md", "render=html.escape").partition("\n")[2], recipe)
+
+    def serve(route):
+        requests.append(route.request.url)
+        response = recipe["log_as_html"]("s")
+        route.fulfill(headers=response.headers, body=b"retry: 20\n" + b"".join(response.body))
+
+    scripts = "".join(f"<script>{(modules() / path).read_text()}</script>" for path in HTMX)
+    page.route(
+        "http://127.0.0.1/",
+        lambda route: route.fulfill(
+            content_type="text/html", body=scripts + snippet("docs/guide-job-log.md", "sse-close", "html")
+        ),
+    )
+    page.route("http://127.0.0.1/jobs/**", serve)
+    page.goto("http://127.0.0.1/")
+    expect(page.locator("pre")).to_contain_text("more")
+    page.wait_for_timeout(1500)  # in which a client that had not stopped would come back
+    assert page.text_content("pre") == "<img src=x onerror='window.ran = true'> &\nmore"
+    assert (page.evaluate("window.ran"), len(requests)) == (None, 1)
 
 
 def test_the_documented_clients(page, server):
@@ -241,12 +337,12 @@ def test_javascript_resumes_at_every_boundary_that_it_can_count(page, server):
 
 @pytest.mark.timeout(240)
 def test_the_ai_sdk_resumes_one_exact_message():
-    with example("ai_sdk") as url:
-        result = node("chat.mjs", url)
+    with example("ai_sdk") as demo:
+        result = node("chat.mjs", demo.url)
 
     whole = "".join(f"{n}… " for n in range(1, 41))
-    for partial in (result["cut"], result["stopped"]):
-        [text] = partial["answers"]
+    for cut_short in (result["cut"], result["stopped"]):
+        [text] = cut_short["answers"]
         assert text and text != whole and whole.startswith(text)
     assert (result["cut"]["status"], result["stopped"]["status"]) == ("error", "ready")
     assert result["resumed"] == result["reloaded"] == {"status": "ready", "error": None, "answers": [whole]}

@@ -78,8 +78,8 @@ def test_django_responses_and_ended_sources_hold_no_database_connection(django, 
 def test_the_rest_framework_recipe(server):
     with site(server, "with_django", env={"WITH_USER": "1"}) as web:
         accept = {"Accept": "text/event-stream"}
-        assert web.get("/drf/a?q=hi", headers=accept).status_code == 403
-        response = web.get("/drf/a?q=hi", headers=accept, auth=("user", "password"))
+        assert web.get("/drf/a", headers=accept).status_code == 403
+        response = web.post("/drf/a", json={"question": "hi"}, headers=accept, auth=("user", "password"))
         assert pairs(response) == [("message", "hi"), end("done")]
 
 
