@@ -8,12 +8,14 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from . import chart, pushing, race, web
+from . import chart, features, pushing, race, web
 
 BENCHMARKS = {name: partial(race.run, name) for name in race.WORKLOADS} | {
     "growth": race.growth,
     "near-end": pushing.near_end,
     "writes": pushing.writes,
+    "features": features.run,
+    "commands": features.commands,
     "http": web.streaming,
     "crowd": web.crowd,
     "http-fanout": web.fanout,

@@ -7,6 +7,8 @@ FIGURES = {
     "burst": ("chunks_per_s", True),
     "bursts": ("chunks_per_s", True),
     "chat": ("cpu_us", False),
+    "busy": ("cpu_us", False),
+    "quiet": ("p50_ms", False),
     "fanout": ("cpu_us", False),
     "solo": ("p50_ms", False),
     "unfollowed": ("cpu_us", False),

@@ -7,6 +7,7 @@ import signal
 import socket
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -45,6 +46,19 @@ def redis_server():
     command = ["redis-server", "--port", port, "--bind", "127.0.0.1", "--save", ""]
     with running(command, port, stdout=subprocess.DEVNULL) as process, redis.Redis(port=port) as client:
         yield f"redis://127.0.0.1:{port}", client, process
+
+
+@contextlib.contextmanager
+def far_away(url, round_trip_ms):
+    """Yields a URL for the same server, behind a link with that round trip."""
+    if not round_trip_ms:
+        yield url
+        return
+    port = free_port()
+    with running(
+        [sys.executable, WORKERS / "slow_link.py", port, url.rpartition(":")[2], round_trip_ms], port
+    ):
+        yield f"redis://127.0.0.1:{port}"
 
 
 def cpu_seconds(pid):

@@ -12,7 +12,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from .harness import WORKERS, compare, cpu_seconds, hear, memory_mb, redis_server, running
+from .harness import WORKERS, compare, cpu_seconds, far_away, hear, memory_mb, redis_server, running
 
 PEERS = Path(__file__).parents[1] / ".venvs/peers"
 SYSTEMS = ["ours-gevent", "ours-threads", "npm", "pypi-port", "pypi-fastapi", "xadd-gevent"]
@@ -22,11 +22,15 @@ WORKLOADS = {
     "burst": {"streams": 1, "followers": 1, "backlog": 0, "chunks": 50_000, "rate": 0},
     "bursts": {"streams": 10, "followers": 1, "backlog": 0, "chunks": 5_000, "rate": 0},
     "chat": {"streams": 200, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
+    "quiet": {"streams": 10, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
+    "busy": {"streams": 1_000, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
+    "overload": {"streams": 2_400, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "solo": {"streams": 1, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
-    "fanout": {"streams": 1, "followers": 500, "backlog": 0, "chunks": 200, "rate": 50},
+    "fanout": {"streams": 5, "followers": 100, "backlog": 0, "chunks": 200, "rate": 50},
     "unfollowed": {"streams": 200, "followers": 0, "backlog": 0, "chunks": 200, "rate": 50},
-    "resume": {"streams": 50, "followers": 1, "backlog": 2_000, "chunks": 1, "rate": 0},
+    "resume": {"streams": 50, "followers": 1, "backlog": 4_000, "chunks": 1, "rate": 0},
     "short": {"streams": 5_000, "lanes": 50},
+    "far": {"streams": 1_000, "lanes": 1_000, "round_trip_ms": 20},
 }
 
 
@@ -100,7 +104,11 @@ def lap(system, work):
 
 
 def short_lap(system, work):
-    with redis_server() as (url, _, server), worker(system, role="starter", url=url, **work) as starter:
+    with (
+        redis_server() as (near, _, server),
+        far_away(near, work.get("round_trip_ms")) as url,
+        worker(system, role="starter", url=url, **work) as starter,
+    ):
         hear(starter)
         before, started = cpu_seconds(starter.pid) + cpu_seconds(server.pid), time.monotonic()
         starter.stdin.write(b"go\n")
@@ -115,7 +123,7 @@ def short_lap(system, work):
 
 def run(name, options):
     work = {**WORKLOADS[name], **options.changes}
-    if name == "short":
+    if "lanes" in work:
         laps = {
             system: partial(short_lap, system, work) for system in options.systems if system in SYSTEMS[:3]
         }
@@ -128,7 +136,7 @@ def growth(options):
     """The same work at ten times the streams, the readers and the length."""
     sizes = {
         "streams": ({**WORKLOADS["chat"], "chunks": 20, "rate": 5}, 200),
-        "followers": ({**WORKLOADS["fanout"], "chunks": 20, "rate": 5}, 500),
+        "followers": ({**WORKLOADS["fanout"], "streams": 1, "chunks": 20, "rate": 5}, 500),
         "chunks": (WORKLOADS["burst"], 50_000),
     }
     laps = {

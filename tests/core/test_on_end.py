@@ -148,7 +148,8 @@ def test_an_unwatched_stream_is_cancelled_only_once_its_last_reader_has_left(her
     assert time.monotonic() - left > 0.6  # a reader that polls was last seen a moment before it left
 
 
-def test_only_a_public_errors_message_reaches_readers(here, there):
+def test_only_a_public_errors_message_reaches_readers(here, there, caplog):
+    caplog.set_level("CRITICAL", "resumable_sync")  # pytest-xdist cannot pass on a lone surrogate
     message = "Slow\tdown 😀\n\ud800" + "x" * 2000
     for name, error, expected in (
         ("s", PublicError(message), message[:1000]),

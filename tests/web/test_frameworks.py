@@ -112,10 +112,11 @@ def test_no_django_source_runs_for_a_view_that_fails(django, server, connect, pa
 def test_a_source_on_a_plain_context_has_djangos_surroundings_and_its_error_is_reported(django, server):
     source = Steering(server.client)
     source.send({"do": "look"}, {"do": "fail"})
+    kept_by_views = open_databases(django)
     django.get(f"/plain/{source.id}")
     assert pairs(django.get(f"/s/{source.id}")) == [("message", "de, America/Chicago, 0 row"), end("failed")]
     assert source.notes() == ["started", "closed", "reported RuntimeError"]
-    wait_until(lambda: open_databases(django) == 0)
+    wait_until(lambda: open_databases(django) <= kept_by_views)
 
 
 def test_a_source_reads_its_requests_tenant(server, stack):
