@@ -279,7 +279,7 @@ def _terms(options: StreamOptions) -> Terms:
 def _report(producer: Producer, take_report: Callable[[Report], None]) -> None:
     outcome = producer.state.outcome
     assert outcome
-    error = type(producer.cause).__name__ if outcome is Phase.FAILED and producer.cause else None
+    error = type(producer.cause).__name__ if outcome is Phase.FAILED and producer.cause is not None else None
     take_report(Report(outcome.as_ending.value, producer.feed.end, producer.first_chunk_at, error))
 
 

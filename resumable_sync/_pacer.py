@@ -10,7 +10,7 @@ from ._services import Services, Worker
 
 _QUIET_RATE = 1200  # chunks a second, sent or delivered
 _BUSY_RATE = 4000
-_LONGEST_INTERVAL = 0.04
+_LONGEST_INTERVAL = 0.045
 _WINDOW = 0.1  # over which the rate is measured
 _LINGER = 1
 

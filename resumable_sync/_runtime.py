@@ -219,8 +219,9 @@ class Condition:
         self._wakeups: set[Wakeup] = set()
 
     def notify(self) -> None:
-        for wakeup in tuple(self._wakeups):
-            wakeup.set()
+        if self._wakeups:
+            for wakeup in tuple(self._wakeups):
+                wakeup.set()
 
     def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
         deadline = time.monotonic() + timeout

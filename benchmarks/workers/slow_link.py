@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import sys
 
 port, target, round_trip_ms = map(int, sys.argv[1:])
@@ -24,5 +25,5 @@ async def main():
     await (await asyncio.start_server(link, "127.0.0.1", port)).serve_forever()
 
 
-with contextlib.suppress(KeyboardInterrupt):
-    asyncio.run(main())
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+asyncio.run(main())

@@ -1,6 +1,7 @@
 """One reader's I/O: it reads the log and waits, as its state decides."""
 
 import time
+from os import getpid
 
 from .._errors import BackendUnavailable, ResumableStreamError, StreamExpired
 from .._feed import Feed
@@ -9,7 +10,7 @@ from .._storage.keys import Keys
 from .._storage.store import Page
 from .feeds import Feeds
 from .positions import Position
-from .state import ReaderState, Step
+from .state import WAIT, ReaderState, Step
 
 _MOST_COUNTED = 16  # a reader that catches up from memory does not make the process busy
 
@@ -23,6 +24,7 @@ class Follower:
         self.state = ReaderState(keys.stream_id, position)
         self.page: Page | None = None  # what Redis said at the start, unless `feed` was given
         self._feeds = feeds
+        self._pacer = feeds.pacer
         self._runtime = feeds.services.runtime
         self._wakeup = self._runtime.wakeup()
         self._stalled_since = 0.0
@@ -46,16 +48,16 @@ class Follower:
             state.feed.awaited = True  # before the look, so that new text either is seen or wakes us
             step = state.next()
             if type(step) is list:
-                self._feeds.pacer.chunks += min(len(step), _MOST_COUNTED)
+                self._pacer.chunks += len(step) if len(step) < _MOST_COUNTED else _MOST_COUNTED
                 self._stalled_since = 0.0
                 return step
-            if step is Step.END:
+            if step is not WAIT and step is Step.END:
                 self._ended = True
                 self.close()
                 break
-            if not self._runtime.alive:
+            if getpid() != self._runtime.pid:
                 raise BackendUnavailable(self.keys.stream_id, "this reader belongs to the parent process")
-            if step is not Step.WAIT and self._ask_redis(step):
+            if step is not WAIT and self._ask_redis(step):
                 continue
             if self._gate:
                 self._gate.open()  # or a view that reads its own stream would wait for itself
@@ -66,7 +68,7 @@ class Follower:
                     deadline = now + timeout
                 elif now >= deadline:
                     return []
-            self._wakeup.wait_until(deadline if step is Step.WAIT else time.monotonic() + RETRY_DELAY)
+            self._wakeup.wait_until(deadline if step is WAIT else time.monotonic() + RETRY_DELAY)
         if self._ended and (error := state.error()):
             raise error
         return None

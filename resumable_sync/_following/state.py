@@ -46,6 +46,9 @@ class Step(Enum):
     END = auto()  # with `error`, or cleanly if that gives None
 
 
+WAIT = Step.WAIT  # looking a member up is slow, and this one is needed for each wake-up
+
+
 class ReaderState:
     def __init__(self, stream_id: str, position: Position) -> None:
         self.life = ""
@@ -102,6 +105,8 @@ class ReaderState:
         """The next chunks, or what must happen before there can be any."""
         feed = self.feed
         ending, logged = self._ending or feed.ending, feed.logged  # before the text, as `Feed` asks
+        if not ending and feed.end == self.fetched >= logged and not (self._ready or self._unread):
+            return WAIT
         while not ending or ending not in _VOID:
             if chunks := self._ready:
                 self._ready, self._begun = [], True

@@ -53,7 +53,8 @@ class _Text:
             if isinstance(step, list):
                 chunks += step
             elif step is Step.READ_LOG:
-                if not state.log_read(self._store.read(self._keys, state.fetched)):
+                page = self._store.read(self._keys, state.fetched)
+                if page.phase is Phase.UNKNOWN or not state.log_read(page):
                     raise StreamExpired(self._keys.stream_id, "Redis lost part of it")
             elif step is Step.ATTACH or (step is Step.END and state.text_is_gone):
                 raise _Replaced

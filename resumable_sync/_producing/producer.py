@@ -65,11 +65,12 @@ class Producer:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
         feed, state, lock, clock = self.feed, self.state, self._lock, time.monotonic
         runtime = self._services.runtime
+        pid = runtime.pid
         for chunk in chunks:
             if type(chunk) is not str:
                 chunk = _plain(chunk)
             self.active = True
-            if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
+            if getpid() != pid:  # before the lock, which a thread of the parent may have held
                 return False
             full = False
             with lock:  # against `stop`: what a reader here is shown must be sent too
@@ -101,7 +102,7 @@ class Producer:
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
         """Take no more text, and have `ending` stored after what there is. The first call wins."""
         details = milliseconds(span)
-        if cause:
+        if cause is not None:
             message = json.dumps(cause.message) if isinstance(cause, PublicError) else ""
             details = f"{'_'.join(type(cause).__name__.split())} {message}".encode(errors="replace")
         with self._lock:
@@ -184,13 +185,13 @@ class Producer:
     def prepare(self) -> list[Change]:
         with self._lock:
             self._queued = self._flushed = False
-            return self.state.next_changes(always_publish=self._outbox.always_publish)
+            return self.state.next_changes(always_publish=self.state.followed or self._outbox.always_publish)
 
     def receive(self, answers: list[Any]) -> None:
         state, outbox = self.state, self._outbox
         with self._lock:
             mode, resends, failing = state.mode, state.resends, state.failing_since
-            state.answered([answer if type(answer) is int else _parse(answer) for answer in answers])
+            state.answered(list(map(_parse, answers)))
         if state.followed:
             outbox.pacer.chunks += state.chunks_taken
         if failing and not state.failing_since:
@@ -200,7 +201,7 @@ class Producer:
             self._progress.notify()
         if state.resends > resends:
             self._services.monitor.count("repairs")
-        if state.mode is Mode.FORGOTTEN and mode is not Mode.FORGOTTEN:
+        if state.mode is not mode and state.mode is Mode.FORGOTTEN:
             message = "Redis has lost or refused stream %r; only this process can still read it"
             self._services.monitor.log(logging.ERROR, message, self.keys.stream_id)
         self._act()
@@ -313,7 +314,9 @@ class Producer:
         return total
 
 
-def _parse(answer: bytes) -> Answer:
+def _parse(answer: bytes | int) -> Answer:
+    if isinstance(answer, int):
+        return answer
     if answer.startswith(b"@"):
         return LogAt(answer[1:])
     if answer.startswith(b"="):

@@ -63,6 +63,10 @@ class Mode(Enum):
     FORGOTTEN = auto()  # nothing more is sent, and the source runs on for this process's readers
 
 
+_SILENT_MODES = (Mode.CLAIMING, Mode.FORGOTTEN)
+_SENDING = Mode.SENDING  # looking a member up is slow, and this one is needed for each batch
+
+
 class ProducerState:
     def __init__(self, owner: str, feed: Feed, lease: float) -> None:
         self.mode = Mode.CLAIMING
@@ -94,14 +98,13 @@ class ProducerState:
     @property
     def in_a_hurry(self) -> bool:
         """Whether the next exchange should begin at once."""
-        if self._in_flight or self.outcome or self.mode in (Mode.CLAIMING, Mode.FORGOTTEN):
-            return False
-        return bool(
+        work = (
             self._more
             or self._greeted
             or self.renewal_due
             or (self.ending and not (self.holding and self._sealed))
         )
+        return bool(work) and not (self._in_flight or self.outcome or self.mode in _SILENT_MODES)
 
     @property
     def verdict(self) -> Phase | None:
@@ -147,22 +150,25 @@ class ProducerState:
         self.ending, self.outcome = self.ending or outcome, self.outcome or outcome
 
     def next_changes(self, *, always_publish: bool) -> list[Change]:
-        if self._in_flight or self.outcome or self.mode in (Mode.CLAIMING, Mode.FORGOTTEN):
+        if self._in_flight or self.outcome or self.mode in _SILENT_MODES:
             return []
         self.chunks_taken = 0
-        if self.mode is Mode.GIVING_UP:
+        if self.mode is _SENDING and not self.renewal_due:
+            changes, self.text_due = self._text_and_ending(always_publish), False
+        elif self.mode is Mode.GIVING_UP:
             changes = [Change(self._owner, ANY_HEAD, b"lost")]
-        elif self.mode is Mode.UNSURE or self.renewal_due:
+        else:
             changes = [Change(self._owner, self._head, _RENEW)]
             self._more |= self.text_due and self.stored < self._feed.end
-        else:
-            changes, self.text_due = self._text_and_ending(always_publish), False
         self._in_flight, self.renewal_due = changes, False
         return changes
 
     def answered(self, answers: list[Answer]) -> None:
         changes, self._in_flight = self._in_flight, []
         for change, answer in zip(changes, answers, strict=True):
+            if type(answer) is int:
+                self._made(change, answer)
+                continue
             if answer is Phase.STOPPING:
                 self.stop(Phase.CANCELLED)
             if isinstance(answer, int) or answer is Phase.RUNNING or answer is Phase.STOPPING:

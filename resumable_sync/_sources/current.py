@@ -38,14 +38,24 @@ class CurrentStream:
         itself. What it raises is logged. Raises `TypeError` unless it is a blocking function.
         """
         surroundings = self._surroundings or Surroundings()
-        call = partial(surroundings.call, "on_stop", blocking_function("on_stop's callback", callback))
+        checked = blocking_function("on_stop's callback", callback)
+        call = partial(surroundings.call, "on_stop", partial(call_as, self, checked))
         if self.stopped:
             call(enter=False)
         else:
             self._producer.when_stopped(partial(self._threads.spawn_soon, call))
 
 
-running: ContextVar[CurrentStream] = ContextVar("resumable_sync.stream")
+running: ContextVar[CurrentStream | None] = ContextVar("resumable_sync.stream")
+
+
+def call_as(stream: CurrentStream | None, callback: Callable[..., object], *args: object) -> object:
+    """Or the callback of a stream that another source has started would find that source's stream."""
+    token = running.set(stream)
+    try:
+        return callback(*args)
+    finally:
+        running.reset(token)
 
 
 def current_stream() -> CurrentStream:

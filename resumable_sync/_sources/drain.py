@@ -1,6 +1,5 @@
 """What a source's own thread does: opens the source in its surroundings, drains it, and closes it."""
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -45,11 +44,13 @@ def _add_all(services: Services, producer: Producer, make_stream: Source, surrou
     source: Any = make_stream() if callable(make_stream) else make_stream
     if is_async(source):
         return event_loop.drain(services.runtime, producer, source, surroundings)
-    with ExitStack() as stack:
-        stack.callback(discard, source)
+    chunks = source
+    try:
         check_chunks(source, "returned")
-        if (chunks := iter(source)) is not source:
-            stack.callback(discard, chunks)
-        producer.add(chunks)
+        producer.add(chunks := iter(source))
         if not services.runtime.alive:
             services.runtime.park()
+    finally:
+        discard(chunks)
+        if chunks is not source:
+            discard(source)

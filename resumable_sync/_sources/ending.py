@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from .._producing.producer import Producer
 from .._states import Phase, StreamState
 from .._surroundings import Surroundings
+from .current import call_as
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,6 @@ def call_on_end(
     try:
         error = producer.cause if verdict is Phase.FAILED else None
         ending = Ending(producer.keys.stream_id, verdict.as_ending, error, producer.take_history())
-        surroundings.call("on_end", partial(on_end, ending))
+        surroundings.call("on_end", partial(call_as, None, on_end, ending))
     finally:
         producer.release_end()

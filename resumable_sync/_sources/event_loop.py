@@ -13,7 +13,7 @@ from typing import Any
 
 from .._monitor import logger
 from .._producing.producer import Producer
-from .._runtime import Condition, Runtime, short_lock
+from .._runtime import Condition, Runtime, current, short_lock
 from .._surroundings import Surroundings
 
 _TIME_SLICE = 0.002
@@ -45,8 +45,12 @@ def drain(runtime: Runtime, producer: Producer, source: Any, surroundings: Surro
         while not ended.wait_for(lambda: errors, 60):
             pass
         del task  # held until here, since the loop keeps only a weak reference
-    if error := errors.pop():
+    if (error := errors.pop()) is not None:
         raise error if isinstance(error, Exception) else RuntimeError(f"the source raised {error!r}")
+
+
+def close_unused(source: Any) -> None:
+    asyncio.run_coroutine_threadsafe(_close(source), _loop(current()))
 
 
 async def _add_all(producer: Producer, source: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 from .._monitor import logger
 from .._options import Seconds, blocking_function, optional_seconds
+from . import event_loop
 from .ending import Ending
 
 _Chunks = Iterable[str | None] | AsyncIterable[str | None]
@@ -58,5 +59,7 @@ def discard(source: object) -> None:
     try:
         if (isinstance(source, Iterable) or inspect.iscoroutine(source)) and hasattr(source, "close"):
             source.close()
+        elif isinstance(source, AsyncIterable) and not inspect.isasyncgen(source):  # such as an open reply
+            event_loop.close_unused(source)
     except Exception:
         logger.exception("Closing a source failed")

@@ -23,7 +23,7 @@ def encode(life: str, start: int, chunks: list[str], part: bool = False) -> tupl
     body = SEPARATOR.join(chunks)
     separators = len(chunks) - 1
     end = start + len(body) - separators
-    units = utf16_length(body) - separators
+    units = end - start if body.isascii() else utf16_length(body) - separators
     if body.count(SEPARATOR) == separators:
         try:
             return f"{life} {start} {end} {PLAIN_PART if part else PLAIN} {body}".encode(), end, units

@@ -65,11 +65,13 @@ class Client:
 
     # The rest is for senders and the listener.
 
-    def accept(self, command: Command, reply: list[Any], address: Address) -> list[Any] | Unavailable:
+    def accept(
+        self, command: Command, reply: list[Any], address: Address, *, retried: bool
+    ) -> list[Any] | Unavailable:
         """A script's own reply, without the two values that common.lua adds."""
         published, from_replica = reply.pop(), reply.pop()
         self._moved |= bool(from_replica)
-        if from_replica and self._reconnect():
+        if from_replica and not retried:  # the second time, a replica is all that there is
             return Unavailable("READONLY the server is a replica")
         if self._moved and not from_replica and self._reconnect():
             self._moved = False

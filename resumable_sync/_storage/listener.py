@@ -16,6 +16,7 @@ from .scripts import Unavailable
 from .topology import Address, Topology
 
 _TICK = 0.25
+_BURST_GAP = 0.0001
 
 
 class Receiver(Protocol):
@@ -155,15 +156,20 @@ class _Subscriber:
         client, receivers = self._listener.client, self._listener.receivers
         options, refusal = self._listener.services.options, self._listener.topology.driver.ResponseError
         heard = tick_at = time.monotonic()
-        pinged = moved = False
+        pinged = moved = in_burst = False
         while self._channels and generation == client.generation:
             try:
-                reply = pubsub.parse_response(block=False, timeout=_TICK)
+                # Within a burst, the PubSub's own checks would cost more than all that we do with a message.
+                if in_burst and pubsub.connection.can_read(0):
+                    reply = pubsub.connection.read_response()
+                else:
+                    reply = pubsub.parse_response(block=False, timeout=_TICK)
             except refusal as error:
                 if unavailable(error, self._listener.topology.driver).code != "MOVED":
                     raise
                 reply, moved = None, True
             now = time.monotonic()
+            in_burst = now - heard < _BURST_GAP
             if reply:
                 heard, pinged = now, False
                 if reply[0] in (b"message", b"smessage"):

@@ -125,7 +125,9 @@ class Sender:
             replies = self._connection.execute(commands)
         for (command, owners), reply in zip(packed, replies, strict=True):
             if not isinstance(reply, Unavailable):
-                reply = self._client.accept(command, reply, self._address)
+                reply = self._client.accept(
+                    command, reply, self._address, retried=any(each.tries for each in owners)
+                )
             if isinstance(reply, Unavailable):
                 for attempt in owners:
                     attempt.error = reply

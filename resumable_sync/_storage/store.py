@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -69,7 +68,7 @@ class Page(NamedTuple):
 
 
 def new_token() -> str:
-    return secrets.token_hex(6)
+    return os.urandom(6).hex()
 
 
 def public_message(stored: bytes | str) -> str | None:

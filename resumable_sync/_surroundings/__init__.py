@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -14,6 +15,11 @@ from .gate import Gate
 
 # A framework is looked at only if the program has imported it.
 _FRAMEWORKS = {"flask.globals": "flask", "django.db.transaction": "django"}
+
+
+@cache
+def _module(name: str) -> Any:
+    return import_module(f"{__name__}.{name}")
 
 
 class Framework(Protocol):
@@ -41,11 +47,7 @@ class Surroundings:
         self.gate: Gate | None = None
         self.scopes: list[Callable[[], AbstractContextManager[object]]] = []  # more to enter, such as a span
         self._variables = contextvars.copy_context()
-        found = [
-            import_module(f"{__name__}.{name}").capture()
-            for module, name in _FRAMEWORKS.items()
-            if module in sys.modules
-        ]
+        found = [_module(name).capture() for module, name in _FRAMEWORKS.items() if module in sys.modules]
         self._frameworks: list[Framework] = [framework for framework in found if framework]
 
     def wait_for_view(self, on_refusal: Callable[[], object]) -> None:
@@ -62,8 +64,11 @@ class Surroundings:
         self._variables.copy().run(work)
         return True
 
+    def entered(self) -> AbstractContextManager[object]:
+        return self._entered() if self._frameworks or self.scopes else nullcontext()
+
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def _entered(self) -> Iterator[None]:
         with ExitStack() as stack:
             for framework in self._frameworks:
                 stack.enter_context(framework.entered())

@@ -91,7 +91,7 @@ class _Django:
 
     def report(self, error: Exception) -> None:
         if self._request:
-            got_request_exception.send(sender=None, request=self._request)
+            got_request_exception.send(sender=None, request=self._request, from_stream=True)
 
 
 class _Transactions:
@@ -144,8 +144,8 @@ def _decide_on_close(request: Any, gate: Gate) -> None:
 
 
 @receiver(got_request_exception)
-def _refuse_before_the_error_is_sent(request: object = None, **_: object) -> None:
-    for gate in getattr(request, _GATES, ()):
+def _refuse_before_the_error_is_sent(request: object = None, from_stream: bool = False, **_: object) -> None:
+    for gate in () if from_stream else getattr(request, _GATES, ()):
         gate.refuse()
 
 

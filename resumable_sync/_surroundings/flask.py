@@ -37,6 +37,8 @@ class _Flask:
         environ = request_ctx.request.environ
         view = environ.get(_VIEW) or environ.setdefault(_VIEW, _View())
         view.waiting.append((self, gate))
+        # A start from a teardown function comes too late for the wrapper, or even for its list.
+        gate.overdue = lambda: not environ.get("werkzeug.request") and not view.deciding
         return True
 
     def copy_g_again(self) -> None:
@@ -81,7 +83,7 @@ class _View:
 
     def __init__(self) -> None:
         self.waiting: list[tuple[_Flask, Gate]] = []
-        self.failed = False
+        self.failed = self.deciding = False
         self._pop = request_ctx.pop
         request_ctx.pop = self._pop_and_decide  # type: ignore[method-assign,assignment]
         _watch_handled_exceptions(app_ctx.app)
@@ -93,8 +95,7 @@ class _View:
 
     def _pop_and_decide(self, *error: Any) -> None:
         del request_ctx.pop
-        del request_ctx.request.environ[_VIEW]
-        succeeded = False
+        succeeded, self.deciding, environ = False, True, request_ctx.request.environ
         try:
             self._pop(*error)
             succeeded = not self.failed and not any(each is not None for each in error)
@@ -105,6 +106,8 @@ class _View:
                     gate.open()
                 else:
                     gate.refuse()
+            self.deciding = False
+            del environ[_VIEW]
 
 
 def _watch_handled_exceptions(app: Any) -> None:

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import os
 import sys
@@ -18,7 +19,7 @@ from django.utils import timezone, translation
 from support.docs import snippet
 
 from apps import steered
-from resumable_sync import ResumableStreamContext
+from resumable_sync import ResumableStreamContext, StreamFailed
 from resumable_sync.django import get_context, stream_response
 
 settings.configure(
@@ -79,6 +80,9 @@ def started(request, stream_id):
     time.sleep(0.1)  # time for a source that starts too early to miss the row
     connection.cursor().execute("insert into visits values (%s)", [stream_id])
     transaction.set_rollback("rollback" in request.GET)
+    if "beside" in request.GET:
+        with contextlib.suppress(StreamFailed):
+            list(plain.resumable_stream(f"beside-{stream_id}", lambda: 1 / 0))
     if "endless" in request.GET:
         return StreamingHttpResponse(time.sleep(0.05) or "." for _ in itertools.count())
     return HttpResponse()
@@ -95,7 +99,8 @@ def on_a_plain_context(request, stream_id):
 
 @receiver(got_request_exception)
 def report(request, **_):
-    steered.note(request.path.rpartition("/")[2], f"reported {sys.exc_info()[0].__name__}")
+    if "beside" not in request.GET:
+        steered.note(request.path.rpartition("/")[2], f"reported {sys.exc_info()[0].__name__}")
 
 
 def routes():

@@ -1,5 +1,6 @@
 """Real local servers, set up to behave as rented ones do."""
 
+import contextlib
 import itertools
 import threading
 import time
@@ -156,7 +157,8 @@ def test_a_planned_sentinel_failover_is_followed_while_the_old_master_still_take
     def lands_on_the_new_master():
         name = next(names)
         context.reserve(name)
-        return replica.client.keys(f"*{{{name}}}*") and not master.client.keys(f"*{{{name}}}*")
+        with contextlib.suppress(redis.ConnectionError):  # Sentinel drops the clients of one it promotes
+            return replica.client.keys(f"*{{{name}}}*") and not master.client.keys(f"*{{{name}}}*")
 
     wait_until(lands_on_the_new_master)
     assert master.client.info("replication")["role"] == "master"

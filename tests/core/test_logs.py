@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.sources import take, until_error
-from support.waiting import wait_until
+from support.waiting import background, wait_until
 
-from resumable_sync import StreamNotFound, StreamRestarted, Utf16Offset
+from resumable_sync import StreamExpired, StreamNotFound, StreamRestarted, Utf16Offset
 
 ids = map(str, itertools.count())
 chunk = st.lists(st.sampled_from(["\n", "\r", "a", "😀", "b" * 3000, "c\n" * 20_000]), max_size=4).map(
@@ -112,3 +112,13 @@ def test_a_writer_is_a_text_file(connect):
             log.fileno()
     assert log.closed
     assert context.snapshot("s").text == "False utf-8 False True False\na\nb\n"
+
+
+def test_a_snapshot_of_a_running_stream_that_redis_has_forgotten_is_an_error(connect, server, prefix):
+    context = connect()
+    with context.writer("s") as writer:
+        writer.write("kept")
+        writer.release()
+    with context.writer("s", append=True):
+        server.client.delete(*server.client.keys(f"{prefix}*"))
+        assert type(background(context.snapshot, "s").exception(10)) is StreamExpired

@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from functools import partial
 
 import pytest
 from support.sources import Feeder, take, until_error
@@ -12,6 +13,7 @@ from resumable_sync import (
     ProducerLost,
     PublicError,
     StreamCancelled,
+    StreamExists,
     StreamFailed,
     StreamInterrupted,
     current_stream,
@@ -164,7 +166,30 @@ def test_only_a_public_errors_message_reaches_readers(here, there, caplog):
 
 
 def test_a_lost_producers_text_can_be_saved_from_a_snapshot(here, there):
+    assert there.has_existing_stream("s") is None  # which keeps a memory:// server open
     next(here.resumable_stream("s", Feeder("a")))
     here.close(0)
     until_error(there.resume_existing_stream("s"), ProducerLost)
     assert (there.snapshot("s").text, there.snapshot("s").state) == ("a", "lost")
+
+
+def test_a_sealed_stream_cannot_be_taken_over_and_is_not_done_without_its_log(connect, server, prefix):
+    def on_end(ending):
+        refusals.append(background(partial(connect().writer, restart=True), "s").exception())
+        server.client.delete(f"{prefix}:{{s}}:log")
+
+    refusals, context = [], connect()
+    context.start("s", ["x" * 30_000] * 40, on_end=on_end)
+    wait_until(lambda: not context.stats().producers)
+    assert (type(refusals[0]), context.has_existing_stream("s")) == (StreamExists, "lost")
+
+
+def test_the_on_end_of_a_stream_that_a_source_started_is_not_inside_that_source(connect):
+    def on_end(ending):
+        with pytest.raises(RuntimeError):
+            current_stream()
+        checked.append(True)
+
+    context, checked = connect(), []
+    list(context.resumable_stream("outer", lambda: context.resumable_stream("inner", ["a"], on_end=on_end)))
+    assert checked

@@ -1,5 +1,7 @@
 """Async sources, under threads and gevent."""
 
+import threading
+
 import pytest
 
 
@@ -62,7 +64,15 @@ def test_a_stop_cancels_the_task_and_its_clean_up_can_wait(child, mode):
     assert child(code, mode).hear() == [0, True, True, True]
 
 
-@pytest.mark.parametrize("error", ["KeyError", "SystemExit", "asyncio.CancelledError"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        "KeyError",
+        "SystemExit",
+        "asyncio.CancelledError",
+        "type('Empty', (Exception,), dict(__len__=lambda _: 0))",
+    ],
+)
 def test_an_async_source_that_raises_fails_only_its_own_stream(child, error):
     code = f"""
         import asyncio
@@ -99,3 +109,17 @@ def test_an_async_source_faster_than_redis_is_slowed_and_holds_up_no_other(child
     text, was_running, backlog = child(code, mode, proxy.url).hear()
     assert (text, was_running) == ("a", True)
     assert 100_000 < backlog < 600_000
+
+
+def test_an_async_iterable_that_is_not_needed_is_closed(connect):
+    class Reply:
+        def __aiter__(self):
+            return self
+
+        async def aclose(self):
+            closed.set()
+
+    context, closed = connect(), threading.Event()
+    context.reserve("s")
+    context.resumable_stream("s", Reply())
+    assert closed.wait(10)

@@ -11,7 +11,7 @@ from flask_sqlalchemy import SQLAlchemy
 from sentry_sdk.integrations.flask import FlaskIntegration
 from sqlalchemy import inspect
 from support.sources import Feeder, never, until_error
-from support.waiting import wait_until
+from support.waiting import background, wait_until
 
 from resumable_sync import StreamCancelled, StreamFailed
 from resumable_sync.flask import ResumableStreams
@@ -193,3 +193,10 @@ def test_a_source_begins_after_the_teardown_unless_its_view_reads_it(app, start,
         app.test_client().post(f"/{name}")
         assert list(context.resume_existing_stream(name)) == ["a"]
     assert order == ["teardown", "source", "source", "teardown"]
+
+
+def test_a_start_from_a_teardown_function_runs(app, context):
+    app.teardown_request(lambda error: context.start("s", ["a"]))
+    app.post("/")(lambda: "")
+    app.test_client().post("/")
+    assert background(list, context.resume_existing_stream("s")).result(10) == ["a"]

@@ -130,7 +130,7 @@ def test_a_source_reads_its_requests_tenant(server, stack):
                     )
 
 
-@pytest.mark.parametrize("how", ["", "rollback", "endless"])
+@pytest.mark.parametrize("how", ["", "rollback", "endless", "beside"])
 def test_start_under_django_waits_for_the_commit(django, server, connect, how):
     source, context = Steering(server.client), connect(key_prefix="resumable-sync")
     if how == "endless" and django.kind == "uvicorn":

@@ -41,7 +41,7 @@ local function finish(sentinel, log, ending, value)
   if ending == 'unreachable' then
     erase(sentinel, log, s.replaced, '')
   else
-    if s.sealed ~= '' then
+    if s.sealed ~= '' and ending ~= 'lost' then -- a log that could not be completed is never done
       ending = s.sealed
     elseif s.state == 'stopping' then
       ending = 'cancelled'

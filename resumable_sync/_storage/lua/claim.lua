@@ -35,6 +35,8 @@ return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, fl
     return fail_reservation(sentinel, log, s, mode == 'time out')
   elseif s.owner == token then -- sent twice
     return s.phase == 'deleted' and s.phase or 'claimed ' .. s.life .. ' ' .. s.replaced .. ' 1 ' .. s.head
+  elseif s.phase == 'running' and s.sealed == 'done' then -- its `on_end` is saving it
+    return s.sealed
   end
 
   local free = s.phase == 'unknown' or (s.phase == 'deleted' and (mode ~= 'deliver' or s.owner == ''))
