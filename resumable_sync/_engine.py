@@ -225,8 +225,7 @@ class Engine:
     ) -> Follower:
         try:
             if after_view:
-                surroundings.wait_for_view(partial(self._withdraw, producer))
-                producer.gate = surroundings.gate
+                surroundings.wait_for_view(producer.keys.sentinel, partial(self._withdraw, producer))
             follower = Follower(self._feeds, producer.keys, Position(), producer.feed)
             self._observe(producer, surroundings)
             threads = self.services.user_threads

@@ -16,7 +16,6 @@ from .._storage import batches
 from .._storage.keys import Keys
 from .._storage.listener import Listener
 from .._storage.store import Page, Store
-from .._surroundings.gate import Gate
 from .positions import Position
 from .remote import RemoteFeed
 from .watchdog import Watchdog
@@ -46,12 +45,6 @@ class Feeds:
             Phase.UNREACHABLE,
         )
         return None if let_go else producer
-
-    def own_gate(self, keys: Keys) -> Gate | None:
-        """The gate that holds the stream's source back until the calling view is over, if there is one."""
-        producer = self._outbox.latest.get(keys.stream_id)
-        gate = producer.gate if producer else None
-        return gate if gate and gate.thread == threading.get_ident() else None
 
     def look_up(self, keys: Keys, position: Position) -> Page:
         """Redis has the last word. Where it has none, a producer in this process speaks for its stream."""
@@ -112,6 +105,7 @@ class Feeds:
 
     def on_subscribed(self, channel: bytes) -> None:
         for feed in tuple(self.by_channel.get(channel, ())):
+            feed.subscribed = feed.subscribed is not False
             self._watchdog.check(feed)
 
     def _prune(self) -> list[RemoteFeed]:

@@ -8,6 +8,7 @@ from .._feed import Feed
 from .._services import RETRY_DELAY
 from .._storage.keys import Keys
 from .._storage.store import Page
+from .._surroundings.gate import own_gate
 from .feeds import Feeds
 from .positions import Position
 from .state import WAIT, ReaderState, Step
@@ -37,7 +38,7 @@ class Follower:
             self.state.attach(page)
             self._join(page)
             self.page = page._replace(batches=())
-        self._gate = feeds.own_gate(keys)
+        self._gate = own_gate(keys.sentinel)
         feeds.readers.add(self._wakeup)
         self._open = True
 

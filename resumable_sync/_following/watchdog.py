@@ -45,7 +45,9 @@ class Watchdog:
 
     def check(self, feed: RemoteFeed) -> None:
         self._checking.add(feed)
-        self._store.follow(feed.keys, partial(self._take_answer, feed, time.monotonic()))
+        self._store.follow(
+            feed.keys, partial(self._take_answer, feed, time.monotonic(), bool(feed.subscribed))
+        )
 
     def _sweep(self) -> float | None:
         now = time.monotonic()
@@ -60,7 +62,9 @@ class Watchdog:
         self._sweep_at = now + self._tick if feeds else 0.0
         return self._sweep_at or None
 
-    def _take_answer(self, feed: RemoteFeed, asked_at: float, answer: Status | Unavailable) -> None:
+    def _take_answer(
+        self, feed: RemoteFeed, asked_at: float, subscribed: bool, answer: Status | Unavailable
+    ) -> None:
         self._checking.discard(feed)
         if isinstance(answer, Unavailable):
             feed.lost_since = 0.0
@@ -71,6 +75,10 @@ class Watchdog:
         if asked_at < min(feed.lost_since, self._store.client.failed_at) + self._grace and feed.lost_since:
             # Redis is just back, maybe with old deadlines, and a live producer may not have renewed yet.
             answer = answer._replace(phase=Phase.RUNNING)
+        if answer.unsubscribed and subscribed and not self._services.monitor.redis_down:
+            # The subscription is on a primary that was demoted. Once only, since some hosts count wrongly.
+            feed.subscribed = False
+            self._store.client.reconnect_soon()
         if answer.unwatched_timeout:
             feed.report_at = asked_at + answer.unwatched_timeout / 3
         was_quiet = asked_at - feed.heard >= self._patience and not self._polling

@@ -16,7 +16,6 @@ from .._storage.batches import BATCH_CHARACTERS
 from .._storage.client import milliseconds
 from .._storage.keys import Keys
 from .._storage.store import Claim, new_token
-from .._surroundings.gate import Gate
 from .state import Answer, Change, LogAt, Mode, ProducerState, Sealed
 
 if TYPE_CHECKING:
@@ -42,7 +41,6 @@ class Producer:
         self.state = ProducerState(self.owner, self.feed, services.options.lease)
         self.replaced = False  # an earlier life of the id may have shown text
         self.cause: BaseException | None = None
-        self.gate: Gate | None = None
         self.active = True  # the source has yielded since the outbox last looked
         self.interrupted = False  # it was stopped while its source was running
         self.first_chunk_at = 0.0

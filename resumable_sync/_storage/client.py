@@ -56,6 +56,10 @@ class Client:
         (sender.urgent if urgent else sender.ordinary).append(job)
         sender.wake()
 
+    def reconnect_soon(self) -> None:
+        if self.counts_listeners:
+            self._moved = not self._reconnect()
+
     def close(self) -> None:
         for sender in list(self._senders.values()):
             sender.close()
@@ -93,6 +97,7 @@ class Client:
                 if code == "MOVED":
                     self.doubt_topology()
             elif "READONLY" in str(error) and not attempt.tries:  # another server may have taken its address
+                self._moved = not self.is_cluster
                 self._reconnect()
             elif (
                 code != "TRYAGAIN"

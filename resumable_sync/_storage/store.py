@@ -44,6 +44,7 @@ class Status(NamedTuple):
     length: int
     unwatched_timeout: float = 0
     message: str | None = None
+    unsubscribed: bool = False  # the server that answered has no subscriber for it
 
 
 class Page(NamedTuple):
@@ -213,11 +214,12 @@ class Store:
 
 
 def _status(answer: bytes) -> Status:
-    phase, life, head, watch, message = answer.split(b" ", 4)
+    phase, life, head, nobody, watch, message = answer.split(b" ", 5)
     return Status(
         Phase(phase.decode()),
         life.decode(),
         offsets(head)[0],
         int(watch or 0) / 1000,
         public_message(message),
+        bool(nobody),
     )

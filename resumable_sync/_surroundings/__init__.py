@@ -50,10 +50,10 @@ class Surroundings:
         found = [_module(name).capture() for module, name in _FRAMEWORKS.items() if module in sys.modules]
         self._frameworks: list[Framework] = [framework for framework in found if framework]
 
-    def wait_for_view(self, on_refusal: Callable[[], object]) -> None:
+    def wait_for_view(self, stream: bytes, on_refusal: Callable[[], object]) -> None:
         """Keep `run` from beginning until the current view, if there is one, has succeeded."""
         if self._frameworks:
-            gate = Gate(on_refusal)
+            gate = Gate(stream, on_refusal)
             if any(framework.hold(gate) for framework in self._frameworks):
                 self.gate = gate
 

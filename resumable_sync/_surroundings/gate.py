@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from .._runtime import Condition, current
 
@@ -11,8 +12,7 @@ _POLL_INTERVAL = 0.5
 class Gate:
     """Is opened or refused once, by whichever thread comes first. Any thread may wait for that."""
 
-    def __init__(self, on_refusal: Callable[[], object]) -> None:
-        self.thread = threading.get_ident()  # the view's
+    def __init__(self, stream: bytes, on_refusal: Callable[[], object]) -> None:
         self.rolled_back: Callable[[], bool] = lambda: False
         self.overdue: Callable[[], bool] | None = (
             None  # asked now and then, where no call marks the view's end
@@ -20,6 +20,7 @@ class Gate:
         self._on_refusal = on_refusal
         self._verdict: dict[None, tuple[bool, object]] = {}  # `setdefault` picks one winner without a lock
         self._decided = Condition(current())
+        _gates[threading.get_ident(), stream] = self
 
     def open(self) -> None:
         """The view has returned, or is waiting for the stream itself."""
@@ -42,3 +43,12 @@ class Gate:
             self._decided.notify()
             if not opened:
                 on_refusal()
+
+
+# By the view's thread and the stream's key.
+_gates: WeakValueDictionary[tuple[int, bytes], Gate] = WeakValueDictionary()
+
+
+def own_gate(stream: bytes) -> Gate | None:
+    """The gate that the calling view has put before this stream, on whichever context."""
+    return _gates.get((threading.get_ident(), stream))

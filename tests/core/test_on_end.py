@@ -193,3 +193,10 @@ def test_the_on_end_of_a_stream_that_a_source_started_is_not_inside_that_source(
     context, checked = connect(), []
     list(context.resumable_stream("outer", lambda: context.resumable_stream("inner", ["a"], on_end=on_end)))
     assert checked
+
+
+def test_an_unwatched_stream_is_saved(connect):
+    endings = queue.Queue()
+    connect().start("s", Feeder("a"), on_end=endings.put, unwatched_timeout="0.2")
+    ending = endings.get(timeout=10)
+    assert (ending.state, ending.text) == ("cancelled", connect().snapshot("s").text)

@@ -2,12 +2,13 @@
 
 import json
 
+import httpx
 import pytest
 from support.model import model
 from support.sources import until_error
 from support.web import Steering, site
 
-from resumable_sync import ProducerLost, StreamCancelled
+from resumable_sync import ProducerLost, StreamCancelled, hang_up
 
 
 @pytest.mark.parametrize("worker", ["gevent", "gthread"])
@@ -39,3 +40,15 @@ def test_a_stop_or_a_deploy_hangs_up_on_a_silent_model_and_saves_once(server, co
         until_error(reader, StreamCancelled if state == "cancelled" else ProducerLost)
         assert list(map(json.loads, source.notes())) == [[state, "Hello", path]]
         assert stand_in.hang_ups.get(timeout=5)
+
+
+def test_hang_up_leaves_a_finished_replys_connection_to_its_next_user(upstash):
+    with httpx.Client(headers={"Upstash-Encoding": "base64"}, trust_env=False) as client:
+        finished = client.post(upstash.url, json=["PING"])
+        hang_up(finished)
+        assert (
+            client.post(upstash.url, json=["PING"]).extensions["network_stream"]
+            is finished.extensions["network_stream"]
+        )
+    with pytest.raises(TypeError, match="httpx"):
+        hang_up("a reply")
