@@ -51,7 +51,7 @@ class ResumableStreamContext:
         the stream once nobody has read it for that many seconds.
 
         Raises `StreamExists` if the id is running or done, `StreamCancelled` if it was cancelled, and
-        `LimitExceeded` at `max_producers`. A reserved id is taken, and a failed or lost one starts again.
+        `LimitExceeded` at `max_producers`. A reserved id can be started, and a failed or lost one restarts.
         """
         engine, options = engine_of(self), StreamOptions.parse(stream_options)
         engine.create(engine.keys(stream_id), make_stream, options, after_view=True).close()
