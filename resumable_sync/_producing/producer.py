@@ -240,7 +240,7 @@ class Producer:
                 self._when_settled = None
         for callback in stop_callbacks or ():
             callback()
-        if state.holding:
+        if state.holding and verdict:  # from now, so that a slow Redis does not use up the time of `on_end`
             self._outbox.note_holding(self)
         if on_verdict and verdict and state.ending is not Phase.UNREACHABLE:
             on_verdict(verdict)

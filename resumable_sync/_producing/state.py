@@ -214,7 +214,7 @@ class ProducerState:
             self.chunks_taken += len(chunks)
         self._more = offset < feed.end
         if ending and not self._more and not self.holding:
-            changes.append(Change(self._owner, head, ending.encode(), self._details))
+            changes.append(Change(self._owner, head, (self._sealed or ending).encode(), self._details))
         elif ending and not self._more and not self._sealed:
             changes.append(Change(self._owner, head, b"seal", ending.encode()))
         return changes

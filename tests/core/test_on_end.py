@@ -200,3 +200,14 @@ def test_an_unwatched_stream_is_saved(connect):
     connect().start("s", Feeder("a"), on_end=endings.put, unwatched_timeout="0.2")
     ending = endings.get(timeout=10)
     assert (ending.state, ending.text) == ("cancelled", connect().snapshot("s").text)
+
+
+def test_a_silent_redis_does_not_use_up_the_time_of_on_end(connect, proxy):
+    saved, source = [], Feeder("a")
+    context = connect(proxy.url, lease=1, redis_timeout=1.5)
+    reader = context.resumable_stream("s", source, on_end=lambda ending: saved.append(time.sleep(0.2)))
+    proxy.refusing = True
+    for link in list(proxy.links):
+        link.swallows.add("requests")
+    source.end()
+    assert (list(reader), len(saved)) == (["a"], 1)

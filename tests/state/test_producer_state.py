@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from resumable_sync._feed import Feed
-from resumable_sync._producing.state import LogAt, Mode, ProducerState
+from resumable_sync._producing.state import LogAt, Mode, ProducerState, Sealed
 from resumable_sync._states import Phase
 from resumable_sync._storage import batches
 from resumable_sync._storage.keys import stream_keys
@@ -142,3 +142,14 @@ def test_text_whose_turn_a_renewal_took_follows_at_once():
     machine.send(renew=True)
     machine.answer(1)
     assert machine.state.in_a_hurry
+
+
+def test_the_sealed_ending_is_stored_even_if_a_failover_lost_the_seal():
+    state = Machine().state
+    state.holding = True
+    state.stop(Phase.DONE)
+    state.next_changes(always_publish=False)
+    state.answered([Sealed(Phase.CANCELLED)])
+    assert (state.verdict, state.ending_for_readers, state.in_a_hurry) == (Phase.CANCELLED, None, False)
+    state.release()
+    assert [change.action for change in state.next_changes(always_publish=False)] == [b"cancelled"]
