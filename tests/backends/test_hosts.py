@@ -9,6 +9,7 @@ import pytest
 import redis
 from redis.crc import key_slot
 from support import servers
+from support.backends import documented_acl_rule
 from support.processes import kill_tree
 from support.proxy import Proxy
 from support.sources import Feeder, never, take, until_error
@@ -226,3 +227,13 @@ def test_in_an_outage_large_backlogs_wait_and_a_chat_runs_on(connect, proxy):
     assert len(made) * 30_000 < 70_000_000
     proxy.mend()
     wait_until(lambda: len(made) == 6000, 60)
+
+
+def test_a_user_with_the_permissions_of_release_0_1_lacks_only_the_listing(connect, own_server):
+    own_server.client.execute_command(*documented_acl_rule(), "-scan", "-info", "-pubsub")
+    here, there = (connect(f"redis://streams:secret@127.0.0.1:{own_server.port}") for _ in "12")
+    here.check()
+    follow_and_cancel(here, there)
+    assert there.snapshot("1", last_lines=1).text == "abcd"
+    with pytest.raises(BackendUnavailable):
+        next(there.list_streams())
