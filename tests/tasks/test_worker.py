@@ -225,7 +225,9 @@ def test_a_cold_shutdown_is_no_failure_of_a_task_that_comes_again(start, tasks):
     with tasks.worker("-Q", queue):
         if tasks.pool == "gevent":  # which leaves the message to the broker's visibility timeout
             tasks.app.send_task(tasks.redelivered.name, task_id=job.id, queue=queue)
-        until_error(job.reader, StreamRestarted)
+        # Under gevent, Celery's signal handler can block the very greenlet that would store the release.
+        assert type(background(list, job.reader).exception(60)) in (StreamRestarted, ProducerLost)
+        job.wait_for("started", 2)
         job.send("second", None)
         assert list(job.follow()) == ["second"]
 
