@@ -4,7 +4,6 @@
 one from `engine_of(context)`, and use nothing else that is private to the context.
 """
 
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -180,7 +179,7 @@ class Engine:
             outbox.emptied.wait_for(
                 lambda: not any(each.state.holding for each in list(outbox.producers.values())), patience
             )
-            outbox.release_held(math.inf)
+            outbox.release_all()
             outbox.emptied.wait_for(outbox.only_failing, services.options.io_timeout)
             outbox.give_up_failing()
         cleanup_time = CLEANUP_TIME if timeout > 0 or _shutdown.under_gunicorn() else CLEANUP_TIME / 5

@@ -105,7 +105,7 @@ class Feeds:
 
     def on_subscribed(self, channel: bytes) -> None:
         for feed in tuple(self.by_channel.get(channel, ())):
-            feed.subscribed = feed.subscribed is not False
+            feed.subscribed_in = self.store.client.generation
             self._watchdog.check(feed)
 
     def _prune(self) -> list[RemoteFeed]:

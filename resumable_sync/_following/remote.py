@@ -13,12 +13,12 @@ from .._storage.store import Status, public_message
 class RemoteFeed(Feed):
     """Messages may be lost, repeated or out of order: what does not follow on is left to the log."""
 
-    __slots__ = ("_lock", "heard", "lost_since", "report_at", "subscribed")
+    __slots__ = ("_lock", "heard", "lost_since", "report_at", "subscribed_in")
 
     def __init__(self, keys: Keys, life: str, start: int, now: float) -> None:
         super().__init__(keys, life, start)
         self.heard = now  # when Redis last spoke of this stream
-        self.subscribed: bool | None = None  # False once a server has said otherwise
+        self.subscribed_in = -1  # the client's generation when the subscription was confirmed
         self.lost_since = 0.0  # since when Redis has said so
         self.report_at = math.inf  # when to tell a producer with `unwatched_timeout` of its readers here
         self._lock = short_lock()  # listeners and senders both bring news

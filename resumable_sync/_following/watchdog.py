@@ -45,9 +45,7 @@ class Watchdog:
 
     def check(self, feed: RemoteFeed) -> None:
         self._checking.add(feed)
-        self._store.follow(
-            feed.keys, partial(self._take_answer, feed, time.monotonic(), bool(feed.subscribed))
-        )
+        self._store.follow(feed.keys, partial(self._take_answer, feed, time.monotonic(), feed.subscribed_in))
 
     def _sweep(self) -> float | None:
         now = time.monotonic()
@@ -63,7 +61,7 @@ class Watchdog:
         return self._sweep_at or None
 
     def _take_answer(
-        self, feed: RemoteFeed, asked_at: float, subscribed: bool, answer: Status | Unavailable
+        self, feed: RemoteFeed, asked_at: float, subscribed_in: int, answer: Status | Unavailable
     ) -> None:
         self._checking.discard(feed)
         if isinstance(answer, Unavailable):
@@ -75,10 +73,8 @@ class Watchdog:
         if asked_at < min(feed.lost_since, self._store.client.failed_at) + self._grace and feed.lost_since:
             # Redis is just back, maybe with old deadlines, and a live producer may not have renewed yet.
             answer = answer._replace(phase=Phase.RUNNING)
-        if answer.unsubscribed and subscribed and not self._services.monitor.redis_down:
-            # The subscription is on a primary that was demoted. Once only, since some hosts count wrongly.
-            feed.subscribed = False
-            self._store.client.reconnect_soon()
+        if answer.unsubscribed and not self._services.monitor.redis_down:
+            self._store.client.note_missing_subscription(subscribed_in)
         if answer.unwatched_timeout:
             feed.report_at = asked_at + answer.unwatched_timeout / 3
         was_quiet = asked_at - feed.heard >= self._patience and not self._polling

@@ -1,7 +1,6 @@
 """This process's producers, and the times at which each of them is sent to Redis."""
 
 import logging
-import math
 import time
 from collections import deque
 
@@ -49,7 +48,7 @@ class Outbox:
         self.withdrawals = Withdrawals(services.options, store)
         self.emptied = Condition(services.runtime)
         self.removed_at = 0.0
-        self.holding: dict[Producer, float] = {}  # until when each one's readers wait for `on_end`
+        self._holding: dict[Producer, float] = {}  # until when each one's readers wait for `on_end`
         self._unwatched = Unwatched(store)
         self._store = store
         self._listener = listener
@@ -130,12 +129,18 @@ class Outbox:
             self.services.monitor.working(self)
 
     def note_holding(self, producer: Producer) -> None:
-        self.holding.setdefault(producer, time.monotonic() + self.services.options.lease)
+        self._holding.setdefault(producer, time.monotonic() + self.services.options.lease)
 
-    def release_held(self, now: float) -> None:
-        for producer, until in list(self.holding.items()):
+    def release_all(self) -> None:
+        """There is no more time for any `on_end`."""
+        for producer in list(self.producers.values()):
+            if producer.state.ending:
+                producer.release_end()
+
+    def _release_overdue(self, now: float) -> None:
+        for producer, until in list(self._holding.items()):
             if now >= until or not producer.state.holding or producer.settled:
-                self.holding.pop(producer, None)
+                self._holding.pop(producer, None)
                 producer.release_end()
 
     def note_backlog(self, producer: Producer, size: int) -> None:
@@ -227,9 +232,11 @@ class Outbox:
             self._renew(now)
         self._unwatched.check(now)
         time_left = _shutdown.time_left()
-        self.release_held(now if time_left > -CLEANUP_TIME else math.inf)
+        self._release_overdue(now)
         if time_left <= 0:
             self.abandon()
+        if time_left <= -CLEANUP_TIME:
+            self.release_all()
         return min(now + _TICK, self._send_at, self._retry_at, self._renew_at) if wanted else None
 
     def _retry(self, now: float) -> None:

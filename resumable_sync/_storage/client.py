@@ -13,6 +13,7 @@ from .topology import Address, Topology
 
 _MOST_TRIES = 8
 _RECONNECT_INTERVAL = 1
+_MISSING_INTERVAL = 60
 _REFRESH_INTERVAL = 0.2
 
 
@@ -38,7 +39,7 @@ class Client:
         self._topology = topology
         self._connect = connect
         self._senders: dict[tuple[Address, bool], Sender] = {}
-        self._reconnected_at = self._refreshed_at = -math.inf
+        self._reconnected_at = self._refreshed_at = self._missed_at = -math.inf
         self._doubted = False
         self._moved = False  # a sender may have come to another server than the listener is on
         self._refresher = Worker(services, "topology", self._refresh)
@@ -56,9 +57,15 @@ class Client:
         (sender.urgent if urgent else sender.ordinary).append(job)
         sender.wake()
 
-    def reconnect_soon(self) -> None:
-        if self.counts_listeners:
-            self._moved = not self._reconnect()
+    def note_missing_subscription(self, generation: int) -> None:
+        """It may be on a primary that was demoted. Some hosts count wrongly, so this acts only rarely."""
+        now = time.monotonic()
+        if (
+            generation == self.generation
+            and self.counts_listeners
+            and now > self._missed_at + _MISSING_INTERVAL
+        ):
+            self._missed_at, self._moved = now, not self._reconnect()
 
     def close(self) -> None:
         for sender in list(self._senders.values()):

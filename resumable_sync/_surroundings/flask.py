@@ -1,6 +1,7 @@
 """A source's surroundings under Flask."""
 
 import copy
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -26,8 +27,12 @@ class _Flask:
         self._callers_g = app_ctx.g
         # The view may still run beside the source, and its teardown will close what can be closed.
         self._g = _shareable(self._callers_g, unless_it_has=("close", "rollback"))
-        # Flask clears this entry when the request is over, as it is inside another source.
-        self._in_view = has_request_context() and request_ctx.request.environ.get("werkzeug.request")
+        # Flask clears this entry when the request is over, as it is inside another source. So does a copy of
+        # the request's context, which is why a call from within Flask counts too.
+        self._in_view = has_request_context() and (
+            request_ctx.request.environ.get("werkzeug.request")
+            or any(frame.f_globals.get("__name__") == "flask.app" for frame, _ in traceback.walk_stack(None))
+        )
         if self._in_view:
             _keep_body(request_ctx.request)
 
@@ -38,7 +43,7 @@ class _Flask:
         view = environ.get(_VIEW) or environ.setdefault(_VIEW, _View())
         view.waiting.append((self, gate))
         # A start from a teardown function comes too late for the wrapper, or even for its list.
-        gate.overdue = lambda: not environ.get("werkzeug.request") and not view.deciding
+        gate.overdue = lambda: not view.context._cv_tokens and not view.deciding
         return True
 
     def copy_g_again(self) -> None:
@@ -84,6 +89,7 @@ class _View:
     def __init__(self) -> None:
         self.waiting: list[tuple[_Flask, Gate]] = []
         self.failed = self.deciding = False
+        self.context: Any = request_ctx._get_current_object()  # type: ignore[attr-defined]
         self._pop = request_ctx.pop
         request_ctx.pop = self._pop_and_decide  # type: ignore[method-assign,assignment]
         _watch_handled_exceptions(app_ctx.app)

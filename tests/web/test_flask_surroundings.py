@@ -3,10 +3,11 @@
 import contextlib
 import io
 import sqlite3
+import time
 
 import pytest
 import sentry_sdk
-from flask import Flask, abort, g, got_request_exception, redirect, request
+from flask import Flask, abort, copy_current_request_context, g, got_request_exception, redirect, request
 from flask_sqlalchemy import SQLAlchemy
 from sentry_sdk.integrations.flask import FlaskIntegration
 from sqlalchemy import inspect
@@ -200,3 +201,16 @@ def test_a_start_from_a_teardown_function_runs(app, context):
     app.post("/")(lambda: "")
     app.test_client().post("/")
     assert background(list, context.resume_existing_stream("s")).result(10) == ["a"]
+
+
+def test_a_copy_of_the_request_context_does_not_end_the_view(app, context):
+    @app.post("/")
+    def view():
+        context.start("before", never)
+        copy_current_request_context(lambda: None)()
+        context.start("after", never)
+        time.sleep(0.8)  # in which a source would take the request for over
+        raise KeyError
+
+    app.test_client().post("/")
+    assert list(context.list_streams()) == []

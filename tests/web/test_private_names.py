@@ -17,6 +17,8 @@ def test_flask_marks_a_request_that_is_over_and_keeps_the_two_contexts_apart():
         with app.app_context():
             assert flask.request.path == "/path"
         assert context.request.environ["werkzeug.request"]
+        assert context._cv_tokens
+    assert not context._cv_tokens
     assert context.request.environ["werkzeug.request"] is None
 
 
