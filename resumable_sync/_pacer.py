@@ -10,8 +10,10 @@ from ._services import Services, Worker
 
 _QUIET_RATE = 1200  # chunks a second, sent or delivered
 _BUSY_RATE = 4000
-_LONGEST_INTERVAL = 0.045
-_WINDOW = 0.1  # over which the rate is measured
+_BUSY_INTERVAL = 0.04
+_CROWD = 1000  # with more streams than this in a tick, the ticks themselves would fill the process
+_LONGEST_INTERVAL = 0.25
+_WINDOW = 0.1  # the rate is measured over this and one interval, so that it takes in a tick
 _LINGER = 1
 
 
@@ -23,6 +25,7 @@ class Pacer:
         self._interval = 0.0
         self._window_start = self._ran_at = 0.0
         self._waiting: deque[Callable[[], object]] = deque()
+        self._last_tick_size = 0
         self._ticking = False
         self._worker = Worker(services, "pacer", self._tick)
 
@@ -32,7 +35,7 @@ class Pacer:
         If `last_run` is most of an interval ago, waiting would gather nothing, so it is called now.
         """
         now = time.monotonic()
-        if now > self._window_start + _WINDOW:
+        if now > self._window_start + _WINDOW + self._interval:
             self._measure(now)
         interval = self._interval
         if not interval or (last_run is not None and now - last_run > 0.6 * interval):
@@ -53,7 +56,8 @@ class Pacer:
     def _measure(self, now: float) -> None:
         rate = self.chunks / (now - self._window_start)
         self.chunks, self._window_start = 0, now
-        self._interval = 0.0 if rate < _QUIET_RATE else _LONGEST_INTERVAL * min(rate / _BUSY_RATE, 1)
+        stretch = max(min(rate / _BUSY_RATE, 1), (self._last_tick_size / _CROWD) ** 2)
+        self._interval = 0.0 if rate < _QUIET_RATE else min(_BUSY_INTERVAL * stretch, _LONGEST_INTERVAL)
 
     def _tick(self) -> float | None:
         now = time.monotonic()
@@ -62,7 +66,7 @@ class Pacer:
             return self._ran_at + _LINGER if now < self._ran_at + _LINGER else None
         self._ticking = True
         if now >= self._ran_at + self._interval:
-            self._ran_at = now
+            self._ran_at, self._last_tick_size = now, len(self._waiting)
             self._run_waiting()
         return self._ran_at + self._interval
 
