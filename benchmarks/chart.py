@@ -26,7 +26,10 @@ def text(x, y, words, attributes=""):
 
 
 def svg(results):
-    parts, y = [text(10, 22, "Times better than the best peer in the run (log scale; left of the line, we lose)")], 62
+    parts, y = (
+        [text(10, 22, "Times better than the best peer in the run (log scale; left of the line, we lose)")],
+        62,
+    )
     for n, (system, colour) in enumerate(COLOURS.items()):
         parts.append(text(10 + 80 * n, 44, f"■ {system.removeprefix('ours-')}", f'fill="{colour}"'))
     for name, (column, more) in FIGURES.items():

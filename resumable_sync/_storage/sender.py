@@ -68,7 +68,7 @@ class Sender:
             self._send_round()
             return 0
         if now < self._busy_at + _LINGER and not self._closing:
-            return now + _TICK
+            return now + _TICK if client.must_poll else self._busy_at + _LINGER
         if self._closing or client.must_poll:  # nobody would notice that the master has changed
             self._connection.close()
         self._closing = False

@@ -169,13 +169,16 @@ def test_a_chunk_that_comes_after_a_timeout_leaves_the_reader_able_to_wait(child
 
 
 def test_a_child_that_was_forked_without_hooks_uses_nothing_of_its_parents(child, connect, mode):
-    code = f"""{ROUND_TRIP}
-    import ctypes
+    # A fork in C beside running threads can hang the interpreter itself, so this only takes the hooks away.
+    code = f"""
+    os.register_at_fork = lambda **hooks: None
+    for name in [name for name in sys.modules if name.startswith("resumable_sync")]:
+        del sys.modules[name]
+    from resumable_sync import *
+    {ROUND_TRIP}
     writer = context.writer("parent")
     round_trip("before")
-    if ctypes.PyDLL(None).fork() == 0:
-        if "gevent" in sys.modules:
-            sys.modules["gevent"].reinit()  # as a server must
+    if os.fork() == 0:
         try:
             writer.write("from the child")
         except ValueError as error:
