@@ -11,6 +11,8 @@ app = Flask("the app")
 app.config.update(RESUMABLE_SYNC_WATCHDOG_INTERVAL="0.2", RESUMABLE_SYNC_LEASE=os.environ.get("LEASE", 2))
 streams = ResumableStreams()
 streams.init_app(app)
+if os.environ.get("ASK_AT_IMPORT"):
+    streams.context.has_existing_stream("start-up")
 if os.environ.get("USE_AT_IMPORT"):
     list(streams.context.resumable_stream(f"import-{os.getpid()}", ["a"]))
 

@@ -142,7 +142,7 @@ def test_uwsgi_workers_do_not_share_what_the_master_opened(server, context, sour
     for stream_id in ids:
         list(context.resumable_stream(stream_id, [stream_id]))
     with (
-        site(server, "with_flask", name, "--processes", "4", env={"USE_AT_IMPORT": "1"}) as web,
+        site(server, "with_flask", name, "--processes", "4", env={"ASK_AT_IMPORT": "1"}) as web,
         ThreadPoolExecutor(16) as pool,
     ):
         texts = pool.map(
