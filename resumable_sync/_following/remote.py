@@ -45,23 +45,25 @@ class RemoteFeed(Feed):
                 self.skip_to(end)
         return missed
 
-    def take_status(self, status: Status) -> bool:
-        """Returns whether it shows that a message was missed."""
+    def has_missed(self, status: Status) -> bool:
+        """Whether the status shows text or an ending that no message has brought."""
+        ended = status.phase in (Phase.DONE, Phase.FAILED) and not self.ending
+        return status.life == self.life and (ended or status.length > max(self.end, self.logged))
+
+    def take_status(self, status: Status) -> None:
         phase = status.phase
         if status.life != self.life:
             self.finish(phase if phase.state is None else Phase.REPLACED)
-            return False
-        missed = self.extend(status.length) or (phase in (Phase.DONE, Phase.FAILED) and not self.ending)
+            return
+        self.extend(status.length)
         if not phase.live:
             with self._lock:
                 self.finish(phase, status.length, message=status.message)
-        return missed
 
-    def extend(self, length: int) -> bool:
-        """Note that the log is `length` long. Returns whether that is news."""
+    def extend(self, length: int) -> None:
+        """Note that the log is `length` long."""
         with self._lock:
             if length <= max(self.end, self.logged):
-                return False
+                return
             self.logged = length
         self.wake()
-        return True

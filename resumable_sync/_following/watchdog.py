@@ -78,6 +78,7 @@ class Watchdog:
         if answer.unwatched_timeout:
             feed.report_at = asked_at + answer.unwatched_timeout / 3
         was_quiet = asked_at - feed.heard >= self._patience and not self._polling
-        if feed.take_status(answer) and was_quiet:
+        if was_quiet and feed.has_missed(answer):  # first, so that a reader who has the text finds it counted
             self._services.monitor.count("repairs")
+        feed.take_status(answer)
         feed.heard = max(feed.heard, asked_at)

@@ -32,6 +32,7 @@ def followed(connect, proxy, server, prefix):
 
 def test_the_watchdog_recovers_a_lost_last_chunk_and_a_lost_end(followed, proxy):
     source, reader, follower = followed(watchdog_interval=0.2)
+    follower.has_existing_stream("s")  # which is answered after the check that follows a subscription
     dropped = []
     proxy.on_message = lambda link, message: dropped.append(message) or []
     source.end("b")
