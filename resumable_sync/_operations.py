@@ -1,7 +1,6 @@
 """What an operator asks of Redis: one stream's facts, all streams, and whether Redis will do."""
 
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from ._states import Phase, StreamState
 from ._storage import batches, scripts
 from ._storage.keys import Keys, inbox_channel, sentinel_pattern, stream_id_of, stream_keys
 from ._storage.listener import Listener
-from ._storage.store import Request, Store, new_token, offsets
+from ._storage.store import Request, Store, new_token, offsets, public_message
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +147,7 @@ def _info(keys: Keys, answer: bytes) -> StreamInfo | None:
     if not (state := Phase(phase).state):
         return None
     times = (datetime.fromtimestamp(int(ms) / 1000, UTC) if ms else None for ms in (started, ended))
-    length, public = offsets(head.encode())[0], json.loads(message) if message else None
+    length, public = offsets(head.encode())[0], public_message(message)
     return StreamInfo(
         keys.stream_id, state, length, next(times), next(times), producer or None, error or None, public
     )

@@ -166,12 +166,12 @@ class ProducerState:
     def answered(self, answers: list[Answer]) -> None:
         changes, self._in_flight = self._in_flight, []
         for change, answer in zip(changes, answers, strict=True):
-            if type(answer) is int:
+            if isinstance(answer, int):
                 self._made(change, answer)
                 continue
             if answer is Phase.STOPPING:
                 self.stop(Phase.CANCELLED)
-            if isinstance(answer, int) or answer is Phase.RUNNING or answer is Phase.STOPPING:
+            if answer is Phase.RUNNING or answer is Phase.STOPPING:
                 self._made(change, answer)
                 continue
             if isinstance(answer, Sealed):
