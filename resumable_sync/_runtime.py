@@ -55,7 +55,7 @@ class Runtime:
 
     def spawn(self, name: str, work: Callable[[], object], *, shared: bool = False) -> None:
         """`shared` work uses the process's connections. Raises RuntimeError if no thread can be had."""
-        threading.Thread(target=work, name=f"resumable-sync-{name}", daemon=True).start()
+        threading.Thread(target=_run_thread, args=[work], name=f"resumable-sync-{name}", daemon=True).start()
 
     def spawn_native(self, name: str, work: Callable[[], object]) -> None:
         self.spawn(name, work)
@@ -77,6 +77,15 @@ class Runtime:
         _parked.append(wakeup := self.wakeup())
         while True:
             wakeup.wait_until(None)
+
+
+def _run_thread(work: Callable[[], object]) -> None:
+    try:
+        work()
+    finally:
+        # If gevent has patched meanwhile, this thread has a new id. `threading` fails to remove an id that it
+        # does not know, and the traceback that it prints can abort an exiting process. This registers the id.
+        threading.current_thread()
 
 
 class _ThreadWakeup:

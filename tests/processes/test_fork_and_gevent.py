@@ -27,9 +27,18 @@ def test_a_context_works_after_gevent_patches(child, used):
     from gevent import monkey; monkey.patch_all()
     import gevent
     say([job.get() for job in [gevent.spawn(round_trip, str(n)) for n in range(20)]])
+
+    import psutil
+    context.close(), follower.close()
+    while psutil.Process().num_threads() > 1 + gevent.get_hub().threadpool.size:
+        time.sleep(0.01)
+    say(errors)
     """
-    script = child(code)
+    script = child(
+        "    errors = []; sys.unraisablehook = lambda error: errors.append(repr(error.exc_value))" + code
+    )
     assert script.hear() == [["a", "b", "a", "b"]] * 20
+    assert script.hear() == []  # the threads from before the patch have ended quietly
     assert script.process.wait(10) == 0
 
 
