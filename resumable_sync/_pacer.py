@@ -10,8 +10,9 @@ from ._services import Services, Worker
 
 _QUIET_RATE = 1200  # chunks a second, sent or delivered
 _BUSY_RATE = 4000
-_BUSY_INTERVAL = 0.04
-_CROWD = 1000  # with more streams than this in a tick, the ticks themselves would fill the process
+_BUSY_INTERVAL = 0.048
+_TICK_SIZE = 200  # streams. Waking costs as much as dozens of batches, but a long tick delays its last ones.
+_CROWD = 1000  # with more streams than this waiting, their batches alone would fill the process
 _LONGEST_INTERVAL = 0.25
 _WINDOW = 0.1  # the rate is measured over this and one interval, so that it takes in a tick
 _LINGER = 1
@@ -24,13 +25,12 @@ class Pacer:
         self.chunks = 0  # passed on in this window; producers and readers add to it
         self._interval = 0.0
         self._window_start = self._ran_at = 0.0
-        self._waiting: deque[Callable[[], object]] = deque()
-        self._last_tick_size = 0
+        self._waiting: deque[tuple[float, Callable[[], object]]] = deque()  # each with the time it came
         self._ticking = False
         self._worker = Worker(services, "pacer", self._tick)
 
     def run(self, work: Callable[[], object], last_run: float | None = None) -> None:
-        """Call `work`, which must not block, now or at the next tick.
+        """Call `work`, which must not block, now or an interval from now.
 
         If `last_run` is most of an interval ago, waiting would gather nothing, so it is called now.
         """
@@ -41,9 +41,9 @@ class Pacer:
         if not interval or (last_run is not None and now - last_run > 0.6 * interval):
             work()
             return
-        self._waiting.append(work)
+        self._waiting.append((now, work))
         if not self._ticking and not self._worker.wake():
-            self._run_waiting()
+            self._run_waiting(now)
 
     def wake_readers(self, feed: Feed, last_delivery: float) -> None:
         feed.awaited = False
@@ -56,7 +56,7 @@ class Pacer:
     def _measure(self, now: float) -> None:
         rate = self.chunks / (now - self._window_start)
         self.chunks, self._window_start = 0, now
-        stretch = max(min(rate / _BUSY_RATE, 1), (self._last_tick_size / _CROWD) ** 2)
+        stretch = max(min(rate / _BUSY_RATE, 1), (len(self._waiting) / _CROWD) ** 2)
         self._interval = 0.0 if rate < _QUIET_RATE else min(_BUSY_INTERVAL * stretch, _LONGEST_INTERVAL)
 
     def _tick(self) -> float | None:
@@ -64,13 +64,14 @@ class Pacer:
         self._ticking = False  # before the last look, so that new work either is seen or wakes the thread
         if not self._waiting:
             return self._ran_at + _LINGER if now < self._ran_at + _LINGER else None
-        self._ticking = True
-        if now >= self._ran_at + self._interval:
-            self._ran_at, self._last_tick_size = now, len(self._waiting)
-            self._run_waiting()
-        return self._ran_at + self._interval
+        self._ticking, self._ran_at, interval = True, now, self._interval
+        if now < (due := self._waiting[0][0] + interval):
+            return due
+        self._run_waiting(now - interval * (1 - _TICK_SIZE / len(self._waiting)))
+        return 0
 
-    def _run_waiting(self) -> None:
-        with suppress(IndexError):  # another thread took the rest
-            for _ in range(len(self._waiting)):
-                self._waiting.popleft()()
+    def _run_waiting(self, came_by: float) -> None:
+        waiting = self._waiting
+        with suppress(IndexError):  # there is no more
+            while waiting[0][0] <= came_by:
+                waiting.popleft()[1]()

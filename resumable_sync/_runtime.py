@@ -114,12 +114,14 @@ class _GeventRuntime(Runtime):
         import gevent
         import gevent.hub
         import gevent.monkey
+        import greenlet
 
         super().__init__()
         self.gevent = gevent
         self.hub: Any = gevent.get_hub()
         if not self.hub.main_hub:
             raise RuntimeError(_GREENLETS_ONLY)
+        self._greenlet = greenlet.greenlet
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
@@ -135,11 +137,15 @@ class _GeventRuntime(Runtime):
         self._shared_greenlet: Any = SharedGreenlet
 
     def spawn(self, name: str, work: Callable[[], object], *, shared: bool = False) -> None:
-        spawn = self._shared_greenlet.spawn if shared else self.gevent.spawn
+        spawn = self._shared_greenlet.spawn if shared else self._spawn_plain
         if self.native_thread() == self.home:
             spawn(work)
         else:
             self.hub.loop.run_callback_threadsafe(spawn, work)
+
+    def _spawn_plain(self, work: Callable[[], object]) -> None:
+        # gevent's own class records the caller's stack and links, which nothing here uses.
+        self.hub.loop.run_callback(self._greenlet(work, self.hub).switch)
 
     def spawn_native(self, name: str, work: Callable[[], object]) -> None:
         self.gevent.monkey.get_original("_thread", "start_new_thread")(work, ())

@@ -97,7 +97,7 @@ def follower():
         for n, piece in enumerate(stream):
             pieces.append(piece)
             if n % 4 == 1:
-                samples.append((time.monotonic_ns(), piece))
+                samples.extend((time.monotonic_ns(), piece))
         reached.release()
 
     ids = [f"s{index}" for index in range(SPEC["streams"])] * SPEC["followers"]

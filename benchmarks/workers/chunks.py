@@ -20,5 +20,7 @@ def verdict(transcripts, samples, count):
         numbers = (int(text[at + 35 : at + 44]) for at in range(0, len(text), SIZE))
         return len(text) == count * SIZE and list(numbers) == list(range(count))
 
-    delays = [(heard - int(piece[11:30])) / 1e6 for heard, piece in samples if piece]
+    # The list is flat: a tuple for each sample would set off collections, whose pauses would count as delay.
+    pairs = zip(samples[::2], samples[1::2], strict=True)
+    delays = [(heard - int(piece[11:30])) / 1e6 for heard, piece in pairs if piece]
     return {"wrong": sum(not right(pieces) for pieces in transcripts), "delays_ms": delays}

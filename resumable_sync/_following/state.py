@@ -37,6 +37,7 @@ _ERRORS: dict[Phase, tuple[type[StreamInterrupted], str]] = {
 }
 _VOID = (Phase.DELETED, Phase.REPLACED)  # text that is still at hand is not passed on
 _NO_FEED = Feed(Keys("", b"", b"", 0), "")
+_NO_CURSOR = FeedCursor(_NO_FEED)
 
 
 class Step(Enum):
@@ -58,7 +59,7 @@ class ReaderState:
         self._start = position
         self._begun = self._restarted = False
         self._units = position.units  # still to skip
-        self._cursor = FeedCursor(_NO_FEED)
+        self._cursor = _NO_CURSOR
         self._unread: list[bytes] = []  # a page's batches, last first; as chunks they take far more room
         self._ready: list[str] = []
         self._parts: list[str] = []  # of a long chunk
@@ -186,7 +187,7 @@ class ReaderState:
 
     def let_go(self) -> None:
         """Free the text."""
-        self.feed, self._cursor = _NO_FEED, FeedCursor(_NO_FEED)
+        self.feed, self._cursor = _NO_FEED, _NO_CURSOR
         self._unread, self._ready, self._parts = [], [], []
 
     def _take_batch(self) -> None:

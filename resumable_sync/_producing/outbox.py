@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import deque
 
 from .. import _shutdown
 from .._errors import LimitExceeded
@@ -53,7 +52,7 @@ class Outbox:
         self._store = store
         self._listener = listener
         self._inbox = inbox_channel(services.options.key_prefix, new_token())
-        self._unhurried: deque[Producer] = deque()
+        self._unhurried: set[Producer] = set()
         self._failing: set[Producer] = set()
         self._failed_since_close: set[str] = set()
         self._silent_since: dict[Producer, float] = {}  # of those that `idle_timeout` applies to
@@ -77,7 +76,8 @@ class Outbox:
     def claim(self, keys: Keys, mode: ClaimMode, terms: Terms, *, may_idle: bool) -> Producer | Phase:
         """Become the stream's producer, or return the phase that stands in the way."""
         options = self.services.options
-        self.withdrawals.send_and_wait(keys.stream_id)
+        if self.withdrawals.waiting:
+            self.withdrawals.send_and_wait(keys.stream_id)
         producer = Producer(self, keys, has_on_end=terms.has_on_end)
         with self._lock:
             if len(self.producers) >= options.max_producers:
@@ -113,7 +113,7 @@ class Outbox:
         elif soon and not self.services.options.batch_interval:
             self.pacer.run(producer.send)
         else:
-            self._unhurried.append(producer)
+            self._unhurried.add(producer)
 
     def note_failure(self, producer: Producer, error: Unavailable) -> None:
         self._failing.add(producer)
@@ -204,6 +204,7 @@ class Outbox:
             if self.latest.get(producer.keys.stream_id) is producer:
                 del self.latest[producer.keys.stream_id]
         self._silent_since.pop(producer, None)
+        self._unhurried.discard(producer)
         if self._closing or not self.producers:
             self.emptied.notify()
         if self._closing and not self.producers:
@@ -221,9 +222,9 @@ class Outbox:
         self._listening = wanted
         if now >= self._send_at or not wanted:
             self._send_at = now + self._send_interval
-            for _ in range(len(self._unhurried)):
-                if not (producer := self._unhurried.popleft()).settled:
-                    producer.send()
+            for producer in list(self._unhurried):
+                self._unhurried.discard(producer)
+                producer.send()
         if now >= self._retry_at or not wanted:
             self._retry_at = now + self._retry_interval
             self._retry(now)

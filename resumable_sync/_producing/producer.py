@@ -31,7 +31,7 @@ class Producer:
     It is also a job for a sender, whose thread calls `prepare`, `receive` and `fail`.
     """
 
-    script = scripts.APPEND
+    script, route = scripts.APPEND, scripts.Route()
 
     def __init__(self, outbox: "Outbox", keys: Keys, *, has_on_end: bool) -> None:
         services = outbox.services

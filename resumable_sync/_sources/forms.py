@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from .._monitor import logger
 from .._options import Seconds, blocking_function, optional_seconds
@@ -23,9 +23,9 @@ class StreamOptions(NamedTuple):
     unwatched_timeout: float | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
+    def parse(cls, given: Mapping[str, Any]) -> "StreamOptions":
         if not given:
-            return cls()
+            return _NO_OPTIONS
         for name in given.keys() - cls._fields:
             raise TypeError(f"unknown argument {name!r}; the stream options are {', '.join(cls._fields)}")
         on_end = given.get("on_end")
@@ -33,6 +33,9 @@ class StreamOptions(NamedTuple):
             None if on_end is None else blocking_function("on_end", on_end),
             optional_seconds("unwatched_timeout", given.get("unwatched_timeout")),
         )
+
+
+_NO_OPTIONS = StreamOptions()
 
 
 def is_async(source: object) -> bool:

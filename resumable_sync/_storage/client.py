@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from .._services import Services, Worker
-from .scripts import APPEND, CLAIM, Command, Connection, Job, Unavailable
-from .sender import Attempt, Sender
+from .scripts import APPEND, CLAIM, Command, Connection, Job, Retry, Runs, Unavailable
+from .sender import Sender
 from .topology import Address, Topology
 
 _MOST_TRIES = 8
@@ -53,9 +53,8 @@ class Client:
         return self._topology.locate(slot) if self.is_cluster and self._topology else None
 
     def submit(self, job: Job, *, urgent: bool = True) -> None:
-        sender = self._sender(self.locate(job.keys.slot), job.script.bulky)
-        (sender.urgent if urgent else sender.ordinary).append(job)
-        sender.wake()
+        address = self.locate(job.keys.slot) if self.is_cluster else None
+        self._sender(address, job.script.bulky).submit(job, urgent)
 
     def note_missing_subscription(self, generation: int) -> None:
         """It may be on a primary that was demoted. Some hosts count wrongly, so this acts only rarely."""
@@ -76,13 +75,11 @@ class Client:
 
     # The rest is for senders and the listener.
 
-    def accept(
-        self, command: Command, reply: list[Any], address: Address, *, retried: bool
-    ) -> list[Any] | Unavailable:
+    def accept(self, command: Command, reply: list[Any], address: Address) -> list[Any] | Unavailable:
         """A script's own reply, without the two values that common.lua adds."""
         published, from_replica = reply.pop(), reply.pop()
         self._moved |= bool(from_replica)
-        if from_replica and not retried:  # the second time, a replica is all that there is
+        if from_replica and not command.route.tries:  # the second time, a replica is all that there is
             return Unavailable("READONLY the server is a replica")
         if self._moved and not from_replica and self._reconnect():
             self._moved = False
@@ -95,39 +92,30 @@ class Client:
                 monitor.working((address, "writes"))
         return reply
 
-    def handle_refusal(self, attempt: Attempt, error: Unavailable, origin: Address) -> None:
-        """Send the attempt again where that can help, and else fail its job."""
-        code, address = error.code, origin
+    def handle_refusal(self, job: Job, runs: Runs, error: Unavailable, origin: Address) -> None:
+        """Send the runs again where that can help, and else fail the job."""
+        code, address, tries = error.code, origin, job.route.tries
         try:
             if code in ("MOVED", "ASK") and self._topology:
                 address = self._topology.redirect(str(error).split(" ")[2], origin)
                 if code == "MOVED":
                     self.doubt_topology()
-            elif "READONLY" in str(error) and not attempt.tries:  # another server may have taken its address
+            elif "READONLY" in str(error) and not tries:  # another server may have taken its address
                 self._moved = not self.is_cluster
                 self._reconnect()
-            elif (
-                code != "TRYAGAIN"
-                and "slot" in str(error).lower()
-                and not self.is_cluster
-                and not attempt.tries
-            ):
+            elif code != "TRYAGAIN" and "slot" in str(error).lower() and not self.is_cluster and not tries:
                 self.by_slot = True  # a cluster behind one address
             else:
                 raise error
-            if attempt.tries == _MOST_TRIES:
+            if tries == _MOST_TRIES:
                 raise Unavailable("TRYAGAIN the stream's slot is moving")
         except Unavailable as failure:
             # A moving slot, and a key that something else has written, are one stream's trouble.
             if failure.code not in ("TRYAGAIN", "WRONGTYPE", "FORMAT"):
                 self.note_failure(origin, failure)
-            attempt.job.fail(failure.with_traceback(None))
-            return
-        attempt.answers, attempt.error, attempt.asking = [], None, code == "ASK"
-        attempt.tries += 1
-        sender = self._sender(address, attempt.job.script.bulky)
-        sender.urgent.append(attempt)
-        sender.wake()
+            job.fail(failure.with_traceback(None))
+        else:
+            self._sender(address, job.script.bulky).submit(Retry(job, runs, asking=code == "ASK"), True)
 
     def note_failure(self, address: Address, error: Unavailable) -> None:
         # A Redis that is full or read-only still serves reads, which must not end the outage.

@@ -49,8 +49,9 @@ class ServerConnection:
 
     def execute(self, commands: Sequence[Command]) -> list[Any]:
         try:
-            self._connection = self._connection or self._make_pool().make_connection()
-            self._connection.connect()
+            if not self._connection:
+                self._connection = self._make_pool().make_connection()
+                self._connection.connect()
             replies = self._exchange(commands, load=False)
             unknown = [
                 n
@@ -78,13 +79,13 @@ class ServerConnection:
         words: list[tuple[Any, ...]] = []
         for command in commands:
             script = ("EVAL", command.script.source) if load else ("EVALSHA", command.script.sha)
-            if command.asking:
+            if command.route.asking:
                 words.append(("ASKING",))
             words.append((*script, len(command.keys), *command.keys, *command.args))
         send(self._connection, words)
         replies = []
         for command in commands:
-            if command.asking:
+            if command.route.asking:
                 self._read()
             replies.append(self._read())
         return replies

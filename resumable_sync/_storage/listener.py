@@ -1,9 +1,11 @@
 """Subscriptions, on one of redis-py's PubSubs for each server."""
 
+import inspect
 import threading
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 from redis.crc import key_slot
@@ -16,7 +18,6 @@ from .scripts import Unavailable
 from .topology import Address, Topology
 
 _TICK = 0.25
-_BURST_GAP = 0.0001
 
 
 class Receiver(Protocol):
@@ -154,22 +155,24 @@ class _Subscriber:
     def _listen(self, pubsub: Any, generation: int) -> None:
         """Returns when nothing is wanted, or when the server has changed."""
         client, receivers = self._listener.client, self._listener.receivers
-        options, refusal = self._listener.services.options, self._listener.topology.driver.ResponseError
+        options, driver = self._listener.services.options, self._listener.topology.driver
+        if "timeout" in inspect.signature(pubsub.connection.read_response).parameters:
+            # The PubSub would poll twice before each read, which costs more than we spend on a message.
+            read = partial(pubsub.connection.read_response, timeout=_TICK, disconnect_on_error=False)
+        else:  # older releases of redis-py
+            read = partial(pubsub.parse_response, block=False, timeout=_TICK)
         heard = tick_at = time.monotonic()
-        pinged = moved = in_burst = False
+        pinged = moved = False
         while self._channels and generation == client.generation:
             try:
-                # Within a burst, the PubSub's own checks would cost more than all that we do with a message.
-                if in_burst and pubsub.connection.can_read(0):
-                    reply = pubsub.connection.read_response()
-                else:
-                    reply = pubsub.parse_response(block=False, timeout=_TICK)
-            except refusal as error:
-                if unavailable(error, self._listener.topology.driver).code != "MOVED":
+                reply = read()
+            except driver.TimeoutError:
+                reply = None
+            except driver.ResponseError as error:
+                if unavailable(error, driver).code != "MOVED":
                     raise
                 reply, moved = None, True
             now = time.monotonic()
-            in_burst = now - heard < _BURST_GAP
             if reply:
                 heard, pinged = now, False
                 if reply[0] in (b"message", b"smessage"):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .keys import Keys
 
@@ -45,14 +45,23 @@ class Unavailable(Exception):
         return str(self).partition(" ")[0]
 
 
+Runs = Sequence[tuple[bytes, ...]]  # the arguments for each run of a script
+
+
+class Route(NamedTuple):
+    tries: int = 0  # how often it has been refused and sent again
+    asking: bool = False  # it follows a cluster's ASK redirect
+
+
 class Job(Protocol):
     """Work for Redis on one stream. A sender's thread calls these methods, so they must not block."""
 
     script: Script
     keys: Keys
+    route: Route
 
-    def prepare(self) -> Sequence[tuple[bytes, ...]]:
-        """The arguments for each run of the script, asked for just before they are sent. None is no work."""
+    def prepare(self) -> Runs:
+        """Called just before they are sent. There may be none."""
 
     def receive(self, answers: list[Any]) -> None: ...
 
@@ -60,16 +69,26 @@ class Job(Protocol):
         """The runs may or may not have happened."""
 
 
-class Command:
+class Retry:
+    """A job that was refused, on its way again with the same runs."""
+
+    def __init__(self, job: Job, runs: Runs, *, asking: bool) -> None:
+        self.script, self.keys, self.route = job.script, job.keys, Route(job.route.tries + 1, asking)
+        self.prepare, self.receive, self.fail = lambda: runs, job.receive, job.fail
+
+
+class Command(NamedTuple):
     """One EVAL."""
 
-    __slots__ = ("args", "asking", "keys", "script")
+    script: Script
+    keys: list[bytes]
+    args: list[bytes]
+    route: Route
 
-    def __init__(self, script: Script, args: list[bytes], asking: bool) -> None:
-        self.script = script
-        self.keys: list[bytes] = []
-        self.args = args
-        self.asking = asking  # it follows a cluster's ASK redirect
+    @property
+    def size(self) -> int:
+        """How many runs it holds."""
+        return len(self.keys) // 2
 
 
 class Connection(Protocol):

@@ -5,18 +5,18 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from redis.crc import key_slot
 
 from .._errors import BackendUnavailable
+from .._runtime import Wakeup
 from .._services import Services
 from .._states import Phase
 from . import scripts
 from .client import Client, milliseconds
 from .keys import Keys
-from .scripts import Script, Unavailable
+from .scripts import Route, Runs, Script, Unavailable
 
 ClaimMode = Literal["reserve", "new", "create", "write", "takeover", "deliver", "fail", "time out"]
 
@@ -88,15 +88,15 @@ _NO_TERMS = Terms()
 class Request:
     """A job that runs a script once, and passes its answer or an `Unavailable` to `done`."""
 
-    __slots__ = ("done", "keys", "runs", "script")
+    route = Route()
 
     def __init__(
         self, script: Script, keys: Keys, args: tuple[bytes, ...], done: Callable[[Any], object]
     ) -> None:
         self.script, self.keys, self.done = script, keys, done
-        self.runs: Sequence[tuple[bytes, ...]] = (args,)
+        self.runs: Runs = (args,)
 
-    def prepare(self) -> Sequence[tuple[bytes, ...]]:
+    def prepare(self) -> Runs:
         return self.runs
 
     def receive(self, answers: list[Any]) -> None:
@@ -104,6 +104,19 @@ class Request:
 
     def fail(self, error: Unavailable) -> None:
         self.done(error)
+
+
+class _Call(Request):
+    """A request that a caller waits for."""
+
+    def __init__(self, script: Script, keys: Keys, args: tuple[bytes, ...], wakeup: Wakeup) -> None:
+        self.script, self.keys, self.runs, self.wakeup = script, keys, (args,), wakeup
+        self.began = time.monotonic()
+        self.answer: Any = None
+
+    def done(self, answer: Any) -> None:
+        self.answer = answer
+        self.wakeup.set()
 
 
 class Store:
@@ -117,6 +130,8 @@ class Store:
         self._runtime = services.runtime
         self._process = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
         self._timeout = services.options.io_timeout
+        # The sender's own timeouts come sooner, unless its queue is long or a name or a credential is slow.
+        self._patience = max(5 * self._timeout, 5)
         client.on_published = self._pass_on
 
     def claim(
@@ -160,49 +175,37 @@ class Store:
         self.call(scripts.DELETE, keys, b"")
 
     def call(self, script: Script, keys: Keys, *args: bytes) -> Any:
-        [answer] = self.call_each(script, [keys], *args)
+        self.client.submit(call := _Call(script, keys, args, self._runtime.wakeup()))
+        answer = self._wait_for(call)
         if type(answer) is bytes and answer.startswith(b"!"):  # see `each_stream` in common.lua
             raise BackendUnavailable(keys.stream_id, answer[1:].decode())
         return answer
 
     def call_each(self, script: Script, streams: list[Keys], *args: bytes) -> list[Any]:
-        began = time.monotonic()
-        while True:
-            answers = self._wait_for_answers(script, streams, args)
-            for keys, answer in zip(streams, answers, strict=True):
-                if isinstance(answer, Unavailable):
-                    if answer.code != "TRYAGAIN" or time.monotonic() > began + self._timeout:
-                        raise BackendUnavailable(keys.stream_id, str(answer))
-                    time.sleep(_MOVING_SLOT_DELAY)
-                    break
-            else:
-                return answers
+        calls = [_Call(script, keys, args, self._runtime.wakeup()) for keys in streams]
+        for call in calls:
+            self.client.submit(call)
+        return list(map(self._wait_for, calls))
 
-    def _wait_for_answers(self, script: Script, streams: list[Keys], args: tuple[bytes, ...]) -> list[Any]:
-        answers: dict[int, Any] = {}
-        wakeup, wanted = self._runtime.wakeup(), len(streams)
-
-        def done(n: int, answer: Any) -> None:
-            answers[n] = answer
-            if len(answers) == wanted:
-                wakeup.set()
-
-        # The sender's own timeouts come sooner, unless its queue is long or a name or a credential is slow.
-        patience = max(5 * self._timeout, 5)
-        deadline = time.monotonic() + patience
-        requests = [Request(script, keys, args, partial(done, n)) for n, keys in enumerate(streams)]
+    def _wait_for(self, call: _Call) -> Any:
+        deadline = call.began + self._patience
         try:
-            for request in requests:
-                self.client.submit(request)
-            while len(answers) < wanted:
-                if time.monotonic() >= deadline or not self._runtime.alive:
-                    return [Unavailable(f"no answer came in {patience:g} seconds")] * wanted
-                wakeup.wait_until(deadline)
-            return [answers[n] for n in range(wanted)]
+            while (answer := call.answer) is None or isinstance(answer, Unavailable):
+                now, stream_id = time.monotonic(), call.keys.stream_id
+                if answer is None:
+                    if now >= deadline or not self._runtime.alive:
+                        raise BackendUnavailable(stream_id, f"no answer came in {self._patience:g} seconds")
+                    call.wakeup.wait_until(deadline)
+                elif answer.code == "TRYAGAIN" and now < call.began + self._timeout:
+                    time.sleep(_MOVING_SLOT_DELAY)
+                    call.answer = None
+                    self.client.submit(call)
+                else:
+                    raise BackendUnavailable(stream_id, str(answer))
+            return answer
         finally:
-            for request in requests:
-                request.runs = ()  # if it has not been sent, it never will be
-            wakeup.close()
+            call.runs = ()  # if it has not been sent, it never will be
+            call.wakeup.close()
 
     def _pass_on(self, published: bytes) -> None:
         for line in published.split(b"\n"):

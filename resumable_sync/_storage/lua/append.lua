@@ -36,27 +36,28 @@ local function seal(sentinel, log, ending)
   return '=' .. s.sealed
 end
 
-local function finish(sentinel, log, ending, value)
-  local s, details = load(sentinel), ''
+local function finish(sentinel, log, owner, state, head, ending, value)
+  local f = redis.call('HMGET', sentinel, 'life', 'of', 'sealed', 'replaced', 'no_release')
+  local life, sealed, details = f[1], f[2] == f[1] and f[3] or '', ''
   if ending == 'unreachable' then
-    erase(sentinel, log, s.replaced, '')
+    erase(sentinel, log, f[4], '')
   else
-    if s.sealed ~= '' and ending ~= 'lost' then -- a log that could not be completed is never done
-      ending = s.sealed
-    elseif s.state == 'stopping' then
+    if sealed ~= '' and ending ~= 'lost' then -- a log that could not be completed is never done
+      ending = sealed
+    elseif state == 'stopping' then
       ending = 'cancelled'
-    elseif ending == 'pending' and s.no_release == s.owner then
+    elseif ending == 'pending' and f[5] == owner then
       ending = 'failed'
     end
     enter(sentinel, log, ending, ending == 'pending' and tonumber(value) or 0)
-    local class, message = string.match(value, '^(%S+) (.*)$')
-    if ending == 'failed' and class then
+    if ending == 'failed' and value:find(' ') then
+      local class, message = string.match(value, '^(%S*) (.*)$')
       redis.call('HSET', sentinel, 'error', class, 'message', message)
       details = message ~= '' and ' ' .. message or ''
     end
   end
   if ending ~= 'pending' then -- after 'unreachable', whoever took it for a running stream can try again
-    redis.call(PUBLISH, log, ending_message(s, ending) .. details)
+    redis.call(PUBLISH, log, ending_message(life, head, ending) .. details)
   end
   return ending
 end
@@ -88,5 +89,5 @@ return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
   if action == 'seal' then
     return seal(sentinel, log, value)
   end
-  return action == 'running' and state or finish(sentinel, log, action, value)
+  return action == 'running' and state or finish(sentinel, log, owner, state, stored, action, value)
 end)

@@ -30,7 +30,7 @@ end
 
 -- Even a reservation's first claim brings a new life: after a failover, another may be the first again.
 return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, flags, watch, producer)
-  local s = load(sentinel)
+  local s = redis.call('EXISTS', sentinel) == 0 and UNKNOWN or load(sentinel)
   if mode == 'fail' or mode == 'time out' then
     return fail_reservation(sentinel, log, s, mode == 'time out')
   elseif s.owner == token then -- sent twice
@@ -58,8 +58,9 @@ return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, fl
   end
 
   -- HSET goes first: a full Redis refuses a script only at its first write.
-  redis.call('HSET', sentinel, 'v', VERSION, 'life', life, 'replaced', replaced, 'owner', token,
-    'inbox', inbox, 'head', head, 'of', life, 'started', whole(now()), 'producer', producer)
+  enter(sentinel, head ~= EMPTY and log, mode == 'reserve' and 'pending' or 'running', tonumber(span),
+    'v', VERSION, 'life', life, 'replaced', replaced, 'owner', token, 'inbox', inbox, 'head', head,
+    'of', life, 'started', whole(now()), 'producer', producer)
   if not free or flags ~= '' or watch ~= '' then
     redis.call('HSET', sentinel, 'on_end', flags:find('e') and '1' or '', 'watch', watch, 'kept', kept,
       'error', '', 'message', '', 'sealed', '')
@@ -67,7 +68,6 @@ return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, fl
   if head == EMPTY then
     redis.call('DEL', log)
   end
-  enter(sentinel, log, mode == 'reserve' and 'pending' or 'running', tonumber(span))
   if not free then
     tell_readers(log, s, 'replaced')
     tell_owner(s, 'replaced')

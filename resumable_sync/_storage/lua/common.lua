@@ -20,12 +20,10 @@ local function now()
   return clock
 end
 
+local digits = {} -- formatting is slow, and the streams of one script ask for the same few numbers
 local function whole(number)
-  return string.format('%.0f', number)
-end
-
-local function length_of(head)
-  return string.match(head, '^%d+')
+  digits[number] = digits[number] or string.format('%.0f', number)
+  return digits[number]
 end
 
 -- A server that has just started from a snapshot has old deadlines, which live producers are about to renew.
@@ -38,20 +36,24 @@ end
 -- These hold only while the field `of` names the current life: release 0.1 claims without clearing them.
 local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'watch', 'watched', 'kept'}
 
+local UNKNOWN = {phase = 'unknown', life = '', replaced = '0', head = EMPTY}
+for _, name in ipairs(DETAILS) do
+  UNKNOWN[name] = ''
+end
+
 -- `phase` is the state as the world sees it, with the deadline taken into account.
 local function load(sentinel)
   local f = redis.call('HMGET', sentinel, 'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head',
-    'deadline', 'stopper', 'no_release', 'of', unpack(DETAILS))
-  local s = {state = f[2], phase = f[2] or 'unknown', life = f[3] or '', replaced = f[4] or '0', owner = f[5],
-    inbox = f[6], head = f[7] or EMPTY, stopper = f[9], no_release = f[10]}
-  for n, name in ipairs(DETAILS) do
-    s[name] = f[11] == f[3] and f[11 + n] or ''
-  end
+    'deadline', 'stopper', 'of', unpack(DETAILS))
   if not f[1] then
-    s.phase = 'unknown'
-    return s
+    return UNKNOWN
   elseif f[1] ~= VERSION then
     error({err = 'FORMAT the stream is stored in format ' .. f[1] .. ', which this release cannot read'})
+  end
+  local s = {state = f[2], phase = f[2] or 'unknown', life = f[3] or '', replaced = f[4] or '0', owner = f[5],
+    inbox = f[6], head = f[7] or EMPTY, stopper = f[9]}
+  for n, name in ipairs(DETAILS) do
+    s[name] = f[10] == f[3] and f[10 + n] or ''
   end
   s.owned = s.state == 'running' or s.state == 'stopping'
   if (s.owned or s.state == 'pending') and tonumber(f[8]) < now()
@@ -61,12 +63,14 @@ local function load(sentinel)
   return s
 end
 
--- Sets a state that holds for `span` ms (0 for an ending), and both TTLs.
-local function enter(sentinel, log, state, span)
+-- Sets a state that holds for `span` ms (0 for an ending), any further fields, and the TTLs.
+local function enter(sentinel, log, state, span, ...)
   redis.call('HSET', sentinel, 'state', state, 'deadline', span > 0 and whole(now() + span) or '0',
-    'ended', span > 0 and '' or whole(now()))
+    'ended', span > 0 and '' or whole(now()), ...)
   redis.call('PEXPIRE', sentinel, whole(span + SENTINEL_TTL))
-  redis.call('PEXPIRE', log, whole(span + RETENTION))
+  if log then
+    redis.call('PEXPIRE', log, whole(span + RETENTION))
+  end
 end
 
 -- What a script has published, as lines of '<audience> <message> <inbox>' with tabs between. The caller passes
@@ -74,13 +78,13 @@ end
 local published = {}
 local on_replica = 0
 
-local function ending_message(s, phase)
-  local length = length_of(s.head)
-  return s.life .. ' ' .. length .. ' ' .. length .. ' ! ' .. phase
+local function ending_message(life, head, phase)
+  local length = string.match(head, '^%d+')
+  return life .. ' ' .. length .. ' ' .. length .. ' ! ' .. phase
 end
 
 local function tell_readers(log, s, phase)
-  local message = ending_message(s, phase)
+  local message = ending_message(s.life, s.head, phase)
   published[#published + 1] = 'readers\t' .. message .. '\t'
   redis.call(PUBLISH, log, message)
 end
