@@ -95,6 +95,8 @@ class Feed:
         for wakeup in tuple(self.wakeups):
             wakeup.set()
 
+    pass_on = wake  # the pacer's name for it
+
 
 class FeedCursor:
     """A place in a feed. It holds on to one segment at most, however far behind it falls."""

@@ -1,21 +1,27 @@
 """One rule for when text is passed on: at once while the process is quiet, in batches as it gets busy."""
 
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from typing import Protocol
 
-from ._feed import Feed
 from ._services import Services, Worker
 
 _QUIET_RATE = 1200  # chunks a second, sent or delivered
 _BUSY_RATE = 4000
-_BUSY_INTERVAL = 0.048
-_TICK_SIZE = 200  # streams. Waking costs as much as dozens of batches, but a long tick delays its last ones.
+_BUSY_INTERVAL = 0.043
+_TICK_SIZE = (
+    200  # streams. A tick costs as much as dozens of batches, but a long one delays its last streams.
+)
 _CROWD = 1000  # with more streams than this waiting, their batches alone would fill the process
 _LONGEST_INTERVAL = 0.25
 _WINDOW = 0.1  # the rate is measured over this and one interval, so that it takes in a tick
 _LINGER = 1
+
+
+class Holder(Protocol):
+    """A producer with text for Redis, or a feed with text for its readers."""
+
+    def pass_on(self) -> None:
+        """Must not block, and may be called for nothing."""
 
 
 class Pacer:
@@ -25,29 +31,25 @@ class Pacer:
         self.chunks = 0  # passed on in this window; producers and readers add to it
         self._interval = 0.0
         self._window_start = self._ran_at = 0.0
-        self._waiting: deque[tuple[float, Callable[[], object]]] = deque()  # each with the time it came
+        self._waiting: dict[Holder, float] = {}  # since when, oldest first
         self._ticking = False
         self._worker = Worker(services, "pacer", self._tick)
 
-    def run(self, work: Callable[[], object], last_run: float | None = None) -> None:
-        """Call `work`, which must not block, now or an interval from now.
+    def schedule(self, holder: Holder, last_time: float | None = None) -> None:
+        """Have the holder pass its text on: now, or within an interval.
 
-        If `last_run` is most of an interval ago, waiting would gather nothing, so it is called now.
+        If `last_time` is most of an interval ago, waiting would gather nothing, so it is passed on now.
         """
         now = time.monotonic()
         if now > self._window_start + _WINDOW + self._interval:
             self._measure(now)
         interval = self._interval
-        if not interval or (last_run is not None and now - last_run > 0.6 * interval):
-            work()
+        if not interval or (last_time is not None and now - last_time > 0.6 * interval):
+            holder.pass_on()
             return
-        self._waiting.append((now, work))
+        self._waiting.setdefault(holder, now)
         if not self._ticking and not self._worker.wake():
-            self._run_waiting(now)
-
-    def wake_readers(self, feed: Feed, last_delivery: float) -> None:
-        feed.awaited = False
-        self.run(feed.wake, last_delivery)
+            self._release(now)
 
     def close(self) -> None:
         self._ran_at = 0.0
@@ -60,18 +62,19 @@ class Pacer:
         self._interval = 0.0 if rate < _QUIET_RATE else min(_BUSY_INTERVAL * stretch, _LONGEST_INTERVAL)
 
     def _tick(self) -> float | None:
-        now = time.monotonic()
+        now, interval = time.monotonic(), self._interval
         self._ticking = False  # before the last look, so that new work either is seen or wakes the thread
-        if not self._waiting:
+        if not (times := list(self._waiting.values())):
             return self._ran_at + _LINGER if now < self._ran_at + _LINGER else None
-        self._ticking, self._ran_at, interval = True, now, self._interval
-        if now < (due := self._waiting[0][0] + interval):
-            return due
-        self._run_waiting(now - interval * (1 - _TICK_SIZE / len(self._waiting)))
+        self._ticking, self._ran_at = True, now
+        if now < times[0] + interval:
+            return times[0] + interval
+        self._release(max(now - interval, times[:_TICK_SIZE][-1]))
         return 0
 
-    def _run_waiting(self, came_by: float) -> None:
-        waiting = self._waiting
-        with suppress(IndexError):  # there is no more
-            while waiting[0][0] <= came_by:
-                waiting.popleft()[1]()
+    def _release(self, since: float) -> None:
+        for holder in list(self._waiting):
+            if self._waiting.get(holder, 0) > since:
+                break
+            self._waiting.pop(holder, None)  # first, so that later text is scheduled anew
+            holder.pass_on()

@@ -99,7 +99,8 @@ class Feeds:
                 if feed.take_message(start, end, kind, body):
                     self.services.monitor.count("repairs")
                 if feed.awaited:
-                    self.pacer.wake_readers(feed, last_heard if start else 0)
+                    feed.awaited = False
+                    self.pacer.schedule(feed, last_heard if start else 0)
         except ValueError:
             pass  # not ours, or from a later release; the log has all that matters
 

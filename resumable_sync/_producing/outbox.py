@@ -111,7 +111,7 @@ class Outbox:
         if soon and not producer.state.stored:
             producer.send()  # a first chunk never waits
         elif soon and not self.services.options.batch_interval:
-            self.pacer.run(producer.send)
+            self.pacer.schedule(producer)
         else:
             self._unhurried.add(producer)
 

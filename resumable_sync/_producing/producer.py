@@ -84,7 +84,8 @@ class Producer:
             if full and not self._segment_begun(end, may_wait):
                 return False
             if feed.awaited and chunk:
-                self._outbox.pacer.wake_readers(feed, feed.woken_at)
+                feed.awaited = False
+                self._outbox.pacer.schedule(feed, feed.woken_at)
             if not self._queued and chunk:
                 self._queued, self.first_chunk_at = True, self.first_chunk_at or clock()
                 self._outbox.schedule(self, soon=state.followed)
@@ -156,6 +157,8 @@ class Producer:
     def send(self) -> None:
         self.state.text_due = True
         self._outbox.client.submit(self, urgent=self.state.renewal_due)
+
+    pass_on = send  # the pacer's name for it
 
     def when_settled(self, callback: Callable[[], object]) -> None:
         """`callback` may be called on a shared thread, so it must not block."""
