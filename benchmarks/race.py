@@ -112,12 +112,13 @@ def short_lap(system, work):
         hear(starter)
         before, started = cpu_seconds(starter.pid) + cpu_seconds(server.pid), time.monotonic()
         starter.stdin.write(b"go\n")
-        if hear(starter)["right"] != work["streams"]:
+        if (answer := hear(starter))["right"] != work["streams"]:
             raise RuntimeError("a reader got a wrong text")
         spent = cpu_seconds(starter.pid) + cpu_seconds(server.pid) - before
         return {
             "streams_per_s": work["streams"] / (time.monotonic() - started),
             "cpu_us": spent / work["streams"] * 1e6,
+            "last_first_ms": answer["last_first_ms"],
         }
 
 

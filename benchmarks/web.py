@@ -68,7 +68,7 @@ def site(framework):
         "-k",
         "gevent",
     ]
-    command += ["--worker-connections", 10_000, "-b", f"127.0.0.1:{port}", f"web_app:{framework}_app"]
+    command += ["--worker-connections", 10_000, "-b", f"127.0.0.1:{port}", f"web_app:{framework}_app()"]
     with (
         redis_server() as (url, _, redis),
         running(command, port, cwd=WORKERS, env={**os.environ, "REDIS_URL": url}) as master,

@@ -116,20 +116,24 @@ def follower():
 
 def starter():
     """Short streams, each read to its end by its first reader."""
-    numbers, right = iter(range(SPEC["streams"])), []
+    numbers, right, first_chunks = iter(range(SPEC["streams"])), [], []
 
     def lane():
         for number in numbers:
-            right.append("".join(create(f"s{number}", lambda: iter("abc"))) == "abc")
+            stream = create(f"s{number}", lambda: iter("abc"))
+            first = next(stream)
+            first_chunks.append(time.monotonic())
+            right.append(first + "".join(stream) == "abc")
 
     lanes = [threading.Thread(target=lane) for _ in range(SPEC["lanes"])]
     chunks.say()
     wait_for_driver()
+    started = time.monotonic()
     for thread in lanes:
         thread.start()
     for thread in lanes:
         thread.join()
-    chunks.say(right=sum(right))
+    chunks.say(right=sum(right), last_first_ms=(max(first_chunks) - started) * 1e3)
 
 
 {"producer": producer, "follower": follower, "starter": starter}[SPEC["role"]]()

@@ -98,18 +98,23 @@ async function follower() {
 async function starter() {
   let next = 0;
   let right = 0;
+  let lastFirst;
   async function lane() {
     while (next < spec.streams) {
       let text = "";
       const stream = await context.createNewResumableStream(`s${next++}`, () => ReadableStream.from(["a", "b", "c"]));
-      for await (const piece of stream) text += piece;
+      for await (const piece of stream) {
+        if (!text) lastFirst = performance.now();
+        text += piece;
+      }
       right += text === "abc";
     }
   }
   say();
   await waitForDriver();
+  const started = performance.now();
   await Promise.all(Array.from({ length: spec.lanes }, lane));
-  say({ right });
+  say({ right, last_first_ms: lastFirst - started });
 }
 
 await { producer, follower, starter }[spec.role]();

@@ -4,15 +4,6 @@ import json
 import time
 from functools import partial
 
-import django.conf
-import django.core.wsgi
-import django.http
-import django.urls
-import flask
-
-from resumable_sync.django import stream_response
-from resumable_sync.flask import ResumableStreams
-
 BY_HAND = {"events": "data: {}\n\n".format, "json": lambda token: f"data: {json.dumps(token)}\n\n"}
 
 
@@ -28,25 +19,36 @@ def plain(query):
     return map(frame, source(query)) if frame else source(query)
 
 
-flask_app = flask.Flask(__name__)
-streams = ResumableStreams(flask_app)
+# Each imports only its own framework, as a real app does. A source takes along the state of all that are in.
+def flask_app():
+    import flask
+
+    from resumable_sync.flask import ResumableStreams
+
+    app = flask.Flask(__name__)
+    streams = ResumableStreams(app)
+
+    @app.get("/<view>/<stream_id>")
+    def answer(view, stream_id):
+        query = flask.request.args
+        if view == "plain":
+            return flask.Response(plain(query), mimetype="text/event-stream")
+        return streams.response(stream_id, partial(source, query), format=query["format"])
+
+    return app
 
 
-@flask_app.get("/<view>/<stream_id>")
-def flask_view(view, stream_id):
-    query = flask.request.args
-    if view == "plain":
-        return flask.Response(plain(query), mimetype="text/event-stream")
-    return streams.response(stream_id, partial(source, query), format=query["format"])
+def django_app():
+    from django import conf, http, urls
+    from django.core.wsgi import get_wsgi_application
 
+    from resumable_sync.django import stream_response
 
-def django_view(request, view, stream_id):
-    query = request.GET
-    if view == "plain":
-        return django.http.StreamingHttpResponse(plain(query), content_type="text/event-stream")
-    return stream_response(request, stream_id, partial(source, query), format=query["format"])
+    def answer(request, view, stream_id):
+        query = request.GET
+        if view == "plain":
+            return http.StreamingHttpResponse(plain(query), content_type="text/event-stream")
+        return stream_response(request, stream_id, partial(source, query), format=query["format"])
 
-
-django.conf.settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"])
-urlpatterns = [django.urls.path("<view>/<stream_id>", django_view)]
-django_app = django.core.wsgi.get_wsgi_application()
+    conf.settings.configure(ROOT_URLCONF=(urls.path("<view>/<stream_id>", answer),), ALLOWED_HOSTS=["*"])
+    return get_wsgi_application()
