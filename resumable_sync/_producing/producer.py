@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .outbox import Outbox
 
 _BACKLOG_SEGMENTS = 2 * WINDOW_SEGMENTS
+_CHECK_INTERVAL = 20e-6  # far less than a fork takes
 _CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
 
 
@@ -50,6 +51,7 @@ class Producer:
         self._services = services
         self._queued = False  # the outbox knows that there is text to send
         self._flushed = False
+        self._check_at = 0.0
         self._room_until = min(self.feed.full_at, services.options.max_stream_size)
         self._when_settled: list[Callable[[], object]] | None = []
         self._when_stopped: list[Callable[[], object]] | None = []
@@ -62,35 +64,30 @@ class Producer:
     def add(self, chunks: Iterable[str | None], *, may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
         feed, state, lock, clock = self.feed, self.state, self._lock, time.monotonic
-        runtime = self._services.runtime
-        pid = runtime.pid
         for chunk in chunks:
+            if (now := clock()) > self._check_at and not self._check_in(now):
+                return False  # before the lock, which a thread of the parent process may have held
             if type(chunk) is not str:
                 chunk = _plain(chunk)
-            self.active = True
-            if getpid() != pid:  # before the lock, which a thread of the parent may have held
-                return False
-            full = False
             with lock:  # against `stop`: what a reader here is shown must be sent too
                 if state.ending:
                     return False
-                if chunk:
-                    end = feed.end + len(chunk)
-                    full = end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS
-                    if not full or self._make_room(end):
-                        # In this order, a signal handler that raises cannot come between the two.
-                        feed.end = end
-                        feed.tail.append(chunk)
+                if not chunk:
+                    continue
+                end = feed.end + len(chunk)
+                full = end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS
+                if not full or self._make_room(end):
+                    # In this order, a signal handler that raises cannot come between the two.
+                    feed.end = end
+                    feed.tail.append(chunk)
             if full and not self._segment_begun(end, may_wait):
                 return False
-            if feed.awaited and chunk:
+            if feed.awaited:
                 feed.awaited = False
                 self._outbox.pacer.schedule(feed, feed.woken_at)
-            if not self._queued and chunk:
-                self._queued, self.first_chunk_at = True, self.first_chunk_at or clock()
+            if not self._queued:
+                self._queued, self.first_chunk_at = True, self.first_chunk_at or now
                 self._outbox.schedule(self, soon=state.followed)
-            if clock() > runtime.pace_at:
-                runtime.pace()
         return True
 
     def flush(self) -> None:
@@ -217,6 +214,14 @@ class Producer:
             self._queued = True  # the outbox tries again in its own time
             self._outbox.note_failure(self, error)
         self._act(may_send=False)
+
+    def _check_in(self, now: float) -> bool:
+        """What a quick source need not do for each chunk. Returns False in a forked child."""
+        runtime = self._services.runtime
+        self.active, self._check_at = True, now + _CHECK_INTERVAL
+        if now > runtime.pace_at:
+            runtime.pace()
+        return getpid() == runtime.pid
 
     def _change(self, transition: Callable[[Any], object], event: object) -> None:
         with self._lock:

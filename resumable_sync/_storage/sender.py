@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from .client import Client
 
 _ROUND_BYTES = 2**20
-_READ_BYTES = _ROUND_BYTES // 256  # what a read counts as
-# A caller has much to do after a claim. With a near Redis, a crowd is quicker in several rounds: Redis then
-# works on one while the callers of the last one run.
-_NEAR_CLAIM_BYTES = _ROUND_BYTES // 32
+_ROUND_READS = 256
+# A caller has much to do after a claim or a read. If Redis is near, a crowd of them is quicker in several
+# rounds: Redis then works on one while the callers of the last one run.
+_NEAR_ROUND_CALLS = 32
 _NEAR = 0.005  # for a round trip
 _COMMAND_BYTES = 480_000
 _RUN_BYTES = _COMMAND_BYTES // 256  # what a run counts as beyond its text, since a script blocks Redis
@@ -40,7 +40,7 @@ class Sender:
         self._connection = connection
         self._generation = client.generation
         self._busy_at = 0.0
-        self._near = self._closing = False
+        self._near, self._closing = True, False
         self._worker = Worker(services, "sender", self._step)
 
     def submit(self, job: Job, urgent: bool) -> None:
@@ -88,7 +88,9 @@ class Sender:
                     job.fail(failure or Unavailable("the sender failed"))
 
     def _take(self, groups: _Groups, room: float) -> None:
-        by_slot, claim_bytes = self._client.by_slot, _NEAR_CLAIM_BYTES if self._near else 256
+        by_slot = self._client.by_slot
+        read_size = _ROUND_BYTES // (_NEAR_ROUND_CALLS if self._near else _ROUND_READS)
+        claim_size = read_size if self._near else 256
         for queue in (self._urgent, self._ordinary):
             while queue and room > 0:
                 job = queue.popleft()
@@ -97,7 +99,7 @@ class Sender:
                     group = groups.get(kind) or groups.setdefault(kind, (deque(), deque()))
                     group[0].append(job)
                     group[1].append(runs)
-                    room -= _READ_BYTES if job.script.bulky else claim_bytes if job.script is CLAIM else 256
+                    room -= read_size if job.script.bulky else claim_size if job.script is CLAIM else 256
                     for run in runs:
                         room -= len(run[-1])
 
