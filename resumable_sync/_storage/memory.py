@@ -15,7 +15,10 @@ def require_fakeredis() -> None:
 def open_memory(url: str, user: object) -> Any:
     import fakeredis
 
-    server, users = _servers.setdefault((os.getpid(), url), (fakeredis.FakeServer(), set()))
+    new = fakeredis.FakeServer()
+    # The first connection makes the database, with no lock: two at once could each get their own.
+    fakeredis.FakeRedis(server=new).ping()
+    server, users = _servers.setdefault((os.getpid(), url), (new, set()))
     users.add(user)
     return fakeredis.FakeRedis(server=server)
 

@@ -6,12 +6,14 @@ import time
 import traceback
 from datetime import timedelta
 
+import fakeredis
 import pytest
 import redis
 import redis.asyncio
 from support.clients import OwnPublisher
 from support.processes import free_port
 from support.sources import Feeder, never, until_error
+from support.waiting import background
 
 import resumable_sync
 from resumable_sync import BackendUnavailable, ResumableStreamContext, StreamFailed, Utf16Offset
@@ -65,6 +67,15 @@ def test_memory_is_shared_by_name_until_its_last_context_closes():
             assert other.has_existing_stream("s") is None
     with ResumableStreamContext("memory://a") as later:
         assert later.has_existing_stream("s") is None
+
+
+def test_memory_is_shared_by_connections_that_open_at_once(connect, monkeypatch):
+    databases = type(fakeredis.FakeServer().dbs)
+    make = databases.__missing__
+    monkeypatch.setattr(databases, "__missing__", lambda *args: time.sleep(0.05) or make(*args))
+    for job in [background(connect("memory://").reserve, name) for name in "ab"]:
+        job.result(30)
+    assert [connect("memory://").has_existing_stream(name) for name in "ab"] == ["pending"] * 2
 
 
 @pytest.mark.parametrize(
