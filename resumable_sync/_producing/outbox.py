@@ -158,7 +158,7 @@ class Outbox:
     def remove(self, producer: Producer) -> None:
         outcome = producer.state.outcome
         assert outcome
-        self.services.monitor.count(_COUNTERS.get(outcome, outcome.value))
+        self.services.monitor.count(_COUNTERS.get(outcome, outcome))
         self.removed_at = time.monotonic()
         self._forget(producer)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _BACKLOG_SEGMENTS = 2 * WINDOW_SEGMENTS
 _CHECK_INTERVAL = 20e-6  # far less than a fork takes
+_PHASES = {phase.encode(): phase for phase in Phase}
 _CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
 
 
@@ -97,7 +98,7 @@ class Producer:
 
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
         """Take no more text, and have `ending` stored after what there is. The first call wins."""
-        details = milliseconds(span)
+        details = milliseconds(span) if span else b""
         if cause is not None:
             message = json.dumps(cause.message) if isinstance(cause, PublicError) else ""
             details = f"{'_'.join(type(cause).__name__.split())} {message}".encode(errors="replace")
@@ -323,12 +324,13 @@ class Producer:
 def _parse(answer: bytes | int) -> Answer:
     if isinstance(answer, int):
         return answer
+    if phase := _PHASES.get(answer):
+        return phase
     if answer.startswith(b"@"):
         return LogAt(answer[1:])
     if answer.startswith(b"="):
-        return Sealed(Phase(answer[1:].decode()))
-    # Keys that something else has overwritten are no longer this stream's.
-    return Phase.UNKNOWN if answer.startswith(b"!") else Phase(answer.decode())
+        return Sealed(_PHASES[answer[1:]])
+    return Phase.UNKNOWN  # keys that something else has overwritten are no longer this stream's
 
 
 def _plain(chunk: object) -> str:

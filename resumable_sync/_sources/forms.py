@@ -51,18 +51,19 @@ def check_source(make_stream: object) -> None:
 
 def check_chunks(source: object, verb: str) -> None:
     kind = type(source).__name__
-    if isinstance(source, str | bytes | bytearray):
+    if isinstance(source, (str, bytes, bytearray)):
         raise TypeError(f"make_stream {verb} a bare {kind}; give an iterable of str, such as [text]")
-    if not isinstance(source, Iterable) and not is_async(source):
+    if not (isinstance(source, Iterable) or is_async(source)):
         raise TypeError(f"make_stream {verb} {kind}; it must give an iterable or an async iterable of str")
 
 
-def discard(source: object) -> None:
+def discard(source: Any) -> None:
     """Close a source, if it can be closed. Its text is settled by now, so a failure is only logged."""
     try:
-        if (isinstance(source, Iterable) or inspect.iscoroutine(source)) and hasattr(source, "close"):
-            source.close()
-        elif isinstance(source, AsyncIterable) and not inspect.isasyncgen(source):  # such as an open reply
+        close = getattr(source, "close", None)
+        if close and (isinstance(source, Iterable) or inspect.iscoroutine(source)):
+            close()
+        elif hasattr(type(source), "__aiter__") and not inspect.isasyncgen(source):  # such as an open reply
             event_loop.close_unused(source)
     except Exception:
         logger.exception("Closing a source failed")
