@@ -171,3 +171,27 @@ def test_a_silent_sentinel_is_passed_over(sentinel, stack, connect):
     client = redis.Sentinel([silent.getsockname(), ("127.0.0.1", working)], socket_timeout=None)
     context = connect(client.master_for("main"), lease=2)
     assert background(context.has_existing_stream, "s").result(10) is None
+
+
+@pytest.mark.slow
+def test_a_clusters_streams_keep_their_leases_beside_threads_that_compute(cluster, child, connect):
+    # Each write costs a turn at the interpreter's lock, so one write for each renewal would take too long.
+    code = f"""
+    import redis
+    client = redis.RedisCluster.from_url({cluster[0].url!r})
+    context = ResumableStreamContext(client, key_prefix=os.environ["PREFIX"], lease=4)
+    writers = [context.writer(str(n)) for n in range(1000)]
+    def compute():
+        while True:
+            sum(range(1000))
+    for _ in range(3):
+        threading.Thread(target=compute, daemon=True).start()
+    say()
+    hear()
+    """
+    child(code).hear(60)
+    there, until = connect(cluster_client(cluster)), time.monotonic() + 6  # a lease and a half
+    while time.monotonic() < until:
+        states = [info.state for info in there.list_streams()]
+        assert (set(states), len(states) >= 1000) == ({"running"}, True)
+        time.sleep(0.25)

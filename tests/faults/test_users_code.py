@@ -4,8 +4,10 @@ import logging
 import threading
 
 import pytest
-from support.sources import Feeder
+from support.sources import Feeder, until_error
 from support.waiting import background, wait_until
+
+from resumable_sync import StreamCancelled, current_stream
 
 
 @pytest.fixture
@@ -57,3 +59,20 @@ def test_a_futures_callback_that_hangs_holds_up_no_stream(connect, hang):
         reader = context.resumable_stream(name, source := Feeder())
         source.end("a")
         assert background(list, reader).result(10) == ["a"]
+
+
+def test_an_on_stop_that_hangs_holds_up_no_stream_and_no_other_callback(connect, hang):
+    context, stopped, endings = connect(), threading.Event(), []
+
+    def source():
+        current_stream().on_stop(hang)
+        current_stream().on_stop(stopped.set)
+        yield "a"
+        stopped.wait()
+
+    reader = context.resumable_stream("s", source, on_end=endings.append)
+    assert next(reader) == "a"
+    connect().cancel("s")
+    assert background(until_error, reader, StreamCancelled).result(10)[0] == []
+    assert (stopped.wait(10), [ending.state for ending in endings]) == (True, ["cancelled"])
+    assert background(list, context.resumable_stream("t", ["b"])).result(10) == ["b"]

@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 from support.docs import snippet
 from support.model import model
 from support.node import modules, node
-from support.processes import ROOT, free_port, program, running
+from support.processes import ROOT, free_port, kill_tree, program, running
 from support.waiting import wait_until
 from support.web import GUNICORN, Steering, nginx, site
 
@@ -195,8 +195,11 @@ def test_a_page_survives_a_reload_and_has_a_stop_button(page, name, button, sele
         expect(page.locator(selector)).to_contain_text(" 2")
 
     program("redis-server")
+    page.set_viewport_size({"width": 390, "height": 500})
     with example(name) as demo:
         begin(page)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert "width=device-width" in page.get_attribute("meta[name=viewport]", "content")
         page.reload()
         state, text = ending(page, selector)
         assert (state, text.endswith(last_words), page.is_disabled("#stop")) == ("done", True, True)
@@ -207,6 +210,23 @@ def test_a_page_survives_a_reload_and_has_a_stop_button(page, name, button, sele
         page.click("#stop")
         assert ending(page, selector)[0] == "cancelled"
         expect(second.locator("#state")).to_have_text("done")
+
+        begin(page)
+        kill_tree(demo.process)
+        expect(page.locator("#note")).to_contain_text("The connection is down.")
+
+
+def test_two_examples_work_in_one_browser(page):
+    program("redis-server")
+    with example("flask_chat") as chat, example("celery_job") as job:
+        ask(page, chat.url)
+        (other := page.context.new_page()).goto(job.url)
+        other.click("text=Build a report")
+        expect(other.locator("#log")).to_contain_text(" 2")
+        page.reload()
+        assert ending(page) == ("done", ANSWER)
+        other.reload()
+        expect(other.locator("#log")).to_contain_text("Page")
 
 
 def test_the_jobs_log_outlasts_a_retry_and_a_killed_worker_and_the_demo_ends_with_its_terminal(page):

@@ -1,0 +1,96 @@
+"""The pacer's rule, on a clock and a thread that the test drives."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from resumable_sync import _pacer
+
+
+class Stream:
+    def __init__(self, process):
+        self.process, self.waiting, self.delays, self.batches = process, [], [], 0
+
+    def pass_on(self):
+        self.delays += [self.process.now - made for made in self.waiting]
+        self.process.pacer.chunks += len(self.waiting)
+        self.process.ticks[self.process.now] = self.process.ticks.get(self.process.now, 0) + 1
+        self.waiting, self.batches = [], self.batches + 1
+
+
+class Process:
+    def __init__(self, monkeypatch):
+        self.now, self.due, self.ticks, self.has_threads = 1000.0, None, {}, True
+        monkeypatch.setattr(_pacer, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(_pacer, "Worker", self._worker)
+        self.pacer = _pacer.Pacer(None)
+
+    def _worker(self, services, name, step):
+        self.step = step
+        return self
+
+    def wake(self):
+        self.due = 0 if self.has_threads else None
+        return self.has_threads
+
+    def pass_time(self, until):
+        while self.due is not None and self.due <= until:
+            self.now = max(self.now, self.due)
+            self.due = self.step()
+        self.now = until
+
+    def chat(self, count, seconds, rate=50):
+        streams, began, self.ticks = [Stream(self) for _ in range(count)], self.now, {}
+        for n in range(int(seconds * rate * count)):
+            self.pass_time(began + n / rate / count)
+            (stream := streams[n % count]).waiting.append(self.now)
+            if len(stream.waiting) == 1:
+                self.pacer.schedule(stream)
+        return streams
+
+
+@pytest.fixture
+def process(monkeypatch):
+    return Process(monkeypatch)
+
+
+def longest_delay(streams):
+    return max(delay for stream in streams for delay in stream.delays)
+
+
+def test_a_quiet_process_passes_text_on_at_once(process):
+    assert longest_delay(process.chat(10, 1)) == 0
+
+
+@pytest.mark.parametrize(("count", "rate"), [(200, 50), (1000, 50), (100, 300)])
+def test_a_busy_process_gathers_text_for_a_bounded_time_in_bounded_ticks(process, count, rate):
+    process.chat(count, 0.3, rate)
+    streams = process.chat(count, 1, rate)
+    assert 0.03 < longest_delay(streams) < 0.05
+    assert sum(stream.batches for stream in streams) < count * rate / 2
+    assert max(process.ticks.values()) <= 200
+
+
+def test_a_crowd_waits_longer_but_not_for_ever(process):
+    assert 0.05 < longest_delay(process.chat(5000, 1, rate=20)) < 0.251
+
+
+def test_nothing_is_left_waiting_and_the_process_becomes_quiet_again(process):
+    streams = process.chat(300, 0.5)
+    assert any(stream.waiting for stream in streams)
+    process.pass_time(process.now + 2)
+    assert (any(stream.waiting for stream in streams), process.due) == (False, None)
+    assert longest_delay(process.chat(10, 1)) == 0
+
+
+def test_text_that_comes_seldom_does_not_wait_in_a_busy_process(process):
+    process.chat(300, 0.5)
+    seldom, often = Stream(process), Stream(process)
+    process.pacer.schedule(seldom, process.now - 0.04)
+    process.pacer.schedule(often, process.now - 0.01)
+    assert (seldom.batches, often.batches) == (1, 0)
+
+
+def test_without_a_thread_nothing_waits(process):
+    process.has_threads = False
+    assert longest_delay(process.chat(300, 0.5)) == 0
