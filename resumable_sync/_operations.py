@@ -112,15 +112,25 @@ class Operations:
 
     def _keys_on_each_server(self) -> list[Keys]:
         """A script runs where its keys are."""
-        client = self._store.client
-        servers = {client.locate(slot) for slot in range(16384 if client.is_cluster else 1)}
-        found = {}
+        server_of = self._servers_by_slot()
+        count, found = len({*server_of.values()}), {}
         for name in itertools.count():
             keys = self._trial_keys(str(name))
-            found[client.locate(keys.slot)] = keys
-            if len(found) >= len(servers) or name > 200_000:  # the slots have moved meanwhile
+            if keys.slot in server_of:
+                found[server_of[keys.slot]] = keys
+            if len(found) == count:
                 break
         return list(found.values())
+
+    def _servers_by_slot(self) -> dict[int, object]:
+        client, keys = self._store.client, self._trial_keys("0")
+        if client.is_cluster:
+            return {slot: client.locate(slot) for slot in range(16384)}
+        # A user's own client, or one address, may have a cluster behind it.
+        words = iter(self._store.call(scripts.SERVER, keys, b"slots"))
+        ranges = zip(words, words, words, strict=True)
+        known = {slot: node for first, last, node in ranges for slot in range(first, last + 1)}
+        return known or {keys.slot: None}
 
 
 class _Listening:

@@ -129,6 +129,7 @@ def test_a_publisher_in_front_of_a_cluster_works(cluster, connect):
         context.resumable_stream(str(n), source)
     readers = [connect(publisher=publisher).resume_existing_stream(str(n)) for n in range(10)]
     assert [take(reader, 1) for reader in readers] == [["a"]] * 10
+    assert sorted(info.stream_id for info in context.list_streams()) == list("0123456789")
 
 
 def test_requests_to_upstash_grow_with_time_and_not_with_chunks(connect, upstash):
