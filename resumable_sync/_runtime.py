@@ -43,6 +43,8 @@ class Wakeup(Protocol):
 class Runtime:
     """This process, unpatched. A fork or `monkey.patch_all()` brings a new runtime."""
 
+    parallel = True  # two of its threads can be inside C code at once
+
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.pace_at = math.inf
@@ -110,42 +112,42 @@ class _ThreadWakeup:
 
 
 class _GeventRuntime(Runtime):
+    parallel = False
+
     def __init__(self) -> None:
         import gevent
         import gevent.hub
         import gevent.monkey
-        import greenlet
 
         super().__init__()
         self.gevent = gevent
         self.hub: Any = gevent.get_hub()
         if not self.hub.main_hub:
             raise RuntimeError(_GREENLETS_ONLY)
-        self._greenlet = greenlet.greenlet
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
         self.pace_at, self._caller = 0.0, 0
         pid = self.pid
 
-        class SharedGreenlet(gevent.Greenlet):  # type: ignore[type-arg]
+        class Greenlet(gevent.Greenlet):  # type: ignore[type-arg]
+            spawning_stack_limit = 0  # recording the caller's stack is slow
+
+        class SharedGreenlet(Greenlet):
             """Greenlets outlive a fork. Woken in the child, this one would read the parent's socket."""
 
             def switch(self, *args: Any) -> Any:
                 return super().switch(*args) if os.getpid() == pid else self.throw()
 
+        self._greenlet: Any = Greenlet
         self._shared_greenlet: Any = SharedGreenlet
 
     def spawn(self, name: str, work: Callable[[], object], *, shared: bool = False) -> None:
-        spawn = self._shared_greenlet.spawn if shared else self._spawn_plain
+        spawn = (self._shared_greenlet if shared else self._greenlet).spawn
         if self.native_thread() == self.home:
             spawn(work)
         else:
             self.hub.loop.run_callback_threadsafe(spawn, work)
-
-    def _spawn_plain(self, work: Callable[[], object]) -> None:
-        # gevent's own class records the caller's stack and links, which nothing here uses.
-        self.hub.loop.run_callback(self._greenlet(work, self.hub).switch)
 
     def spawn_native(self, name: str, work: Callable[[], object]) -> None:
         self.gevent.monkey.get_original("_thread", "start_new_thread")(work, ())

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .outbox import Outbox
 
 _BACKLOG_SEGMENTS = 2 * WINDOW_SEGMENTS
-_CHECK_INTERVAL = 20e-6  # far less than a fork takes
+_CHECK_INTERVAL = 20e-6  # between looks for a fork, which itself takes far longer
 _PHASES = {phase.encode(): phase for phase in Phase}
 _CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
 
@@ -65,30 +65,36 @@ class Producer:
     def add(self, chunks: Iterable[str | None], *, may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
         feed, state, lock, clock = self.feed, self.state, self._lock, time.monotonic
+        runtime = self._services.runtime
         for chunk in chunks:
-            if (now := clock()) > self._check_at and not self._check_in(now):
-                return False  # before the lock, which a thread of the parent process may have held
+            if (now := clock()) > self._check_at:
+                if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
+                    return False
+                self.active, self._check_at = True, now + _CHECK_INTERVAL
             if type(chunk) is not str:
                 chunk = _plain(chunk)
-            with lock:  # against `stop`: what a reader here is shown must be sent too
-                if state.ending:
+            if chunk:
+                with lock:  # against `stop`: what a reader here is shown must be sent too
+                    if state.ending:
+                        return False
+                    end = feed.end + len(chunk)
+                    full = end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS
+                    if not full or self._make_room(end):
+                        # In this order, a signal handler that raises cannot come between the two.
+                        feed.end = end
+                        feed.tail.append(chunk)
+                if full and not self._segment_begun(end, may_wait):
                     return False
-                if not chunk:
-                    continue
-                end = feed.end + len(chunk)
-                full = end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS
-                if not full or self._make_room(end):
-                    # In this order, a signal handler that raises cannot come between the two.
-                    feed.end = end
-                    feed.tail.append(chunk)
-            if full and not self._segment_begun(end, may_wait):
+                if feed.awaited:
+                    feed.awaited = False
+                    self._outbox.pacer.schedule(feed, feed.woken_at)
+                if not self._queued:
+                    self._queued, self.first_chunk_at = True, self.first_chunk_at or now
+                    self._outbox.schedule(self, soon=state.followed)
+            elif state.ending:
                 return False
-            if feed.awaited:
-                feed.awaited = False
-                self._outbox.pacer.schedule(feed, feed.woken_at)
-            if not self._queued:
-                self._queued, self.first_chunk_at = True, self.first_chunk_at or now
-                self._outbox.schedule(self, soon=state.followed)
+            if now > runtime.pace_at:
+                runtime.pace()
         return True
 
     def flush(self) -> None:
@@ -215,14 +221,6 @@ class Producer:
             self._queued = True  # the outbox tries again in its own time
             self._outbox.note_failure(self, error)
         self._act(may_send=False)
-
-    def _check_in(self, now: float) -> bool:
-        """What a quick source need not do for each chunk. Returns False in a forked child."""
-        runtime = self._services.runtime
-        self.active, self._check_at = True, now + _CHECK_INTERVAL
-        if now > runtime.pace_at:
-            runtime.pace()
-        return getpid() == runtime.pid
 
     def _change(self, transition: Callable[[Any], object], event: object) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ import inspect
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from .scripts import Unavailable
 from .topology import Address, Topology
 
 _TICK = 0.25
+_TLS_TICK = 0.02  # the longest that a command waits for a read
 
 
 class Receiver(Protocol):
@@ -101,7 +103,7 @@ class _Subscriber:
         self._unsent.append(("S" + command if sharded else command, channel))
 
     def flush(self) -> None:
-        """Whoever is writing already takes the others' commands along."""
+        """Whoever holds the connection already sends the others' commands too."""
         while self._unsent and self._writing.acquire(blocking=False):
             try:
                 commands = [self._unsent.popleft() for _ in range(len(self._unsent))]
@@ -156,11 +158,7 @@ class _Subscriber:
         """Returns when nothing is wanted, or when the server has changed."""
         client, receivers = self._listener.client, self._listener.receivers
         options, driver = self._listener.services.options, self._listener.topology.driver
-        if "timeout" in inspect.signature(pubsub.connection.read_response).parameters:
-            # The PubSub would poll twice before each read, which costs more than we spend on a message.
-            read = partial(pubsub.connection.read_response, timeout=_TICK, disconnect_on_error=False)
-        else:  # older releases of redis-py
-            read = partial(pubsub.parse_response, block=False, timeout=_TICK)
+        read = self._reader(pubsub)
         heard = tick_at = time.monotonic()
         pinged = moved = False
         while self._channels and generation == client.generation:
@@ -200,6 +198,26 @@ class _Subscriber:
                 heard, pinged = now, True
                 self._unsent.append(("PING",))
                 self.flush()
+
+    def _reader(self, pubsub: Any) -> Callable[[], Any]:
+        """A function that waits a short time for the next reply."""
+        listener, connection = self._listener, pubsub.connection
+        # OpenSSL breaks if one thread writes to a connection while another reads it, so they take turns.
+        in_turns = isinstance(connection, listener.topology.driver.SSLConnection)
+        in_turns &= listener.services.runtime.parallel
+        timeout = _TLS_TICK if in_turns else _TICK
+        if "timeout" in inspect.signature(connection.read_response).parameters:
+            # The PubSub would poll twice before each read, which costs more than we spend on a message.
+            read = partial(connection.read_response, timeout=timeout, disconnect_on_error=False)
+        else:  # older releases of redis-py
+            read = partial(pubsub.parse_response, block=False, timeout=timeout)
+
+        def write_and_read() -> Any:
+            self.flush()
+            with self._writing:
+                return read()
+
+        return write_and_read if in_turns else read
 
     def _confirm(self, channel: bytes) -> None:
         self._unconfirmed.discard(channel)

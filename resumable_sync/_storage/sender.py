@@ -87,11 +87,12 @@ class Sender:
                 for job in jobs:
                     job.fail(failure or Unavailable("the sender failed"))
 
-    def _take(self, groups: _Groups, room: float) -> None:
+    def _take(self, groups: _Groups, size: float) -> None:
         by_slot = self._client.by_slot
         read_size = _ROUND_BYTES // (_NEAR_ROUND_CALLS if self._near else _ROUND_READS)
         claim_size = read_size if self._near else 256
         for queue in (self._urgent, self._ordinary):
+            room = size  # for each, so that a crowd of claims cannot starve text
             while queue and room > 0:
                 job = queue.popleft()
                 if runs := job.prepare():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import ssl
 import threading
 import time
 
@@ -237,3 +238,28 @@ def test_a_user_with_the_permissions_of_release_0_1_lacks_only_the_listing(conne
     assert there.snapshot("1", last_lines=1).text == "abcd"
     with pytest.raises(BackendUnavailable):
         next(there.list_streams())
+
+
+def test_two_threads_never_use_one_tls_connection_at_once(connect, guarded, monkeypatch):
+    users, overlaps = {}, []
+
+    def watched(method):
+        def call(socket, *args):
+            if users.setdefault(socket, threading.get_ident()) != threading.get_ident():
+                overlaps.append(method.__name__)
+            try:
+                return method(socket, *args)
+            finally:
+                users.pop(socket, None)
+
+        return call
+
+    for name in ("recv_into", "sendall"):
+        monkeypatch.setattr(ssl.SSLSocket, name, watched(getattr(ssl.SSLSocket, name)))
+    here, there = (connect(guarded.tls_url, **ONLY_MESSAGES) for _ in range(2))
+    with here.writer("first") as writer, there.resume_existing_stream("first") as reader:
+        for token in "ab":  # after which a thread is waiting for messages
+            writer.write(token)
+            assert next(reader) == token
+        follow_and_cancel(here, there)
+    assert overlaps == []

@@ -203,3 +203,55 @@ def test_a_child_that_was_forked_without_hooks_uses_nothing_of_its_parents(child
     assert ("parent process" in refusal, rest) == (True, [0, ["a", "b", "a", "b"]])
     assert script.hear() == ["a", "b", "a", "b"]
     assert list(connect().resume_existing_stream("parent")) == ["from the parent"]
+
+
+def test_a_child_is_refused_every_write_to_its_parents_writer(child, mode):
+    code = """
+        writer, accepted = connect().writer("s"), []
+        if os.fork() == 0:
+            for n in range(1000):
+                try:
+                    accepted.append(writer.write("a"))
+                except ValueError:
+                    pass
+            say(accepted)
+            os._exit(0)
+        os.wait()
+    """
+    assert child(code, mode).hear() == []
+
+
+def test_a_source_that_computes_has_its_chunk_delivered_before_it_goes_on(child):
+    code = """
+        block, read, lags = monkey.get_original("time", "sleep"), [], []
+        def source():
+            for n in range(1, 8):
+                block(0.02)
+                yield "a"
+                lags.append(n - len(read))
+
+        for chunk in connect().resumable_stream("s", source):
+            read.append(chunk)
+        say(lags)
+    """
+    assert 0 in child(code, "gevent").hear()
+
+
+def test_a_source_runs_in_one_of_gevents_own_greenlets(child):
+    code = """
+        import gevent
+        def source():
+            try:
+                current_stream().on_stop(gevent.getcurrent().kill)
+                yield "a"
+                time.sleep(600)
+            finally:
+                say("ended")
+
+        context = connect()
+        say(next(context.resumable_stream("s", source)))
+        context.cancel("s")
+        hear()
+    """
+    script = child(code, "gevent")
+    assert [script.hear(), script.hear()] == ["a", "ended"]

@@ -1,0 +1,45 @@
+"""What shares a round trip, on a connection that the test holds up."""
+
+import queue
+
+from resumable_sync import _runtime
+from resumable_sync._options import Options
+from resumable_sync._services import Services
+from resumable_sync._storage import sender
+from resumable_sync._storage.client import Client
+from resumable_sync._storage.keys import stream_keys
+from resumable_sync._storage.scripts import APPEND, CLAIM
+from resumable_sync._storage.store import Request
+
+
+class Connection:
+    def __init__(self):
+        self.rounds, self.turns = queue.Queue(), queue.Queue()
+
+    def execute(self, commands):
+        self.rounds.put({command.script: command.size for command in commands})
+        self.turns.get()
+        return [[*[b"ok"] * command.size, 0, b""] for command in commands]
+
+    def close(self):
+        pass
+
+
+def test_a_crowd_of_claims_goes_in_several_rounds_and_holds_up_no_text(monkeypatch, stack):
+    monkeypatch.setattr(sender, "_NEAR", 600)
+    connection, answers = Connection(), queue.Queue()
+    client = Client(Services(_runtime.current(), Options()), None, lambda address: connection)
+    stack.callback(client.close)
+
+    def submit(script, urgent):
+        client.submit(Request(script, stream_keys("p", "s"), (b"",), answers.put), urgent=urgent)
+
+    submit(CLAIM, True)
+    assert connection.rounds.get(timeout=10) == {CLAIM: 1}
+    for _ in range(100):
+        submit(CLAIM, True)
+    submit(APPEND, False)
+    for _ in range(10):
+        connection.turns.put(None)
+    assert connection.rounds.get(timeout=10) == {CLAIM: 32, APPEND: 1}
+    assert [answers.get(timeout=10) for _ in range(102)] == [b"ok"] * 102
