@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Self, Unpack
 
-from . import _runtime
+from . import _runtime, _surroundings
 from ._engine import Engine
 from ._following.positions import Utf16Offset, last_lines_of, position_of
 from ._following.reader import StreamReader
@@ -39,6 +39,7 @@ class ResumableStreamContext:
         self._options = Options.parse(options, url_timeout=self._backend.url_timeout)
         self._engines: dict[_runtime.Runtime, Engine] = {}
         self._observers: list[Observer] = []
+        _surroundings.prepare()
 
     def start(
         self, stream_id: StreamId, make_stream: Source, **stream_options: Unpack[StreamOptionArguments]

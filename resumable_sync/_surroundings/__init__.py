@@ -22,6 +22,12 @@ def _module(name: str) -> Any:
     return import_module(f"{__name__}.{name}")
 
 
+def prepare() -> None:
+    """Called as a context is made, so that Django's views are watched from the first request on."""
+    if "django.core.handlers.base" in sys.modules:
+        _module("django_views")
+
+
 class Framework(Protocol):
     """One framework's part of the surroundings. It is made in the caller's thread."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from flask import Response, after_this_request, got_request_exception, has_app_context, has_request_context
+from flask import Response, got_request_exception, has_app_context, has_request_context, request_finished
 from flask.globals import app_ctx, request_ctx
 from werkzeug.exceptions import HTTPException
 
@@ -92,12 +92,7 @@ class _View:
         self.context: Any = request_ctx._get_current_object()  # type: ignore[attr-defined]
         self._pop = request_ctx.pop
         request_ctx.pop = self._pop_and_decide  # type: ignore[method-assign,assignment]
-        _watch_handled_exceptions(app_ctx.app)
-        after_this_request(self._note_status)
-
-    def _note_status(self, response: Response) -> Response:
-        self.failed |= response.status_code >= 400
-        return response
+        _watch_for_failures(app_ctx.app)
 
     def _pop_and_decide(self, *error: Any) -> None:
         del request_ctx.pop
@@ -116,9 +111,15 @@ class _View:
             del environ[_VIEW]
 
 
-def _watch_handled_exceptions(app: Any) -> None:
+def _note_status(app: object, response: Response) -> None:
+    if view := request_ctx.request.environ.get(_VIEW):
+        view.failed |= response.status_code >= 400
+
+
+def _watch_for_failures(app: Any) -> None:
     if app.extensions.get(_VIEW):
         return
+    request_finished.connect(_note_status, app)  # which comes after every `after_request` function
     app.extensions[_VIEW] = handle = app.handle_user_exception
 
     def handle_user_exception(error: Exception) -> Any:

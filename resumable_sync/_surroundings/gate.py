@@ -2,11 +2,26 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 from .._runtime import Condition, current
 
 _POLL_INTERVAL = 0.5
+
+
+@dataclass(slots=True)
+class View:
+    """A call of a view, which the threads that it hands work to can see as well."""
+
+    request: Any
+    thread: int | None = None  # an async view has none of its own
+    over: bool = False
+
+
+current_view: ContextVar[View | None] = ContextVar("resumable_sync.view", default=None)
 
 
 class Gate:
@@ -20,7 +35,7 @@ class Gate:
         self._on_refusal = on_refusal
         self._verdict: dict[None, tuple[bool, object]] = {}  # `setdefault` picks one winner without a lock
         self._decided = Condition(current())
-        _gates[threading.get_ident(), stream] = self
+        _gates[_caller(), stream] = self
 
     def open(self) -> None:
         """The view has returned, or is waiting for the stream itself."""
@@ -45,10 +60,15 @@ class Gate:
                 on_refusal()
 
 
-# By the view's thread and the stream's key.
+# By the view and the stream's key.
 _gates: WeakValueDictionary[tuple[int, bytes], Gate] = WeakValueDictionary()
 
 
 def own_gate(stream: bytes) -> Gate | None:
     """The gate that the calling view has put before this stream, on whichever context."""
-    return _gates.get((threading.get_ident(), stream))
+    return _gates.get((_caller(), stream))
+
+
+def _caller() -> int:
+    view = current_view.get()
+    return (view.thread or id(view)) if view else threading.get_ident()

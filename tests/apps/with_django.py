@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import itertools
 import os
@@ -6,6 +7,7 @@ import time
 from functools import partial
 
 import django
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.core.management import execute_from_command_line
@@ -13,9 +15,10 @@ from django.core.signals import got_request_exception
 from django.core.wsgi import get_wsgi_application
 from django.db import connection, transaction
 from django.dispatch import receiver
-from django.http import Http404, HttpResponse, StreamingHttpResponse
+from django.http import Http404, HttpResponse, HttpResponseRedirect, StreamingHttpResponse
 from django.urls import path
 from django.utils import timezone, translation
+from django.utils.deprecation import MiddlewareMixin
 from support.docs import snippet
 
 from apps import steered
@@ -27,7 +30,7 @@ settings.configure(
     ALLOWED_HOSTS=["*"],
     ROOT_URLCONF=__name__,
     INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
-    MIDDLEWARE=["django.middleware.gzip.GZipMiddleware"],
+    MIDDLEWARE=["django.middleware.gzip.GZipMiddleware", f"{__name__}.Middleware"],
     DATABASES={
         "default": {
             "ENGINE": "django.db.backends.sqlite3",
@@ -97,6 +100,35 @@ def on_a_plain_context(request, stream_id):
     return HttpResponse()
 
 
+class Middleware(MiddlewareMixin):
+    def process_exception(self, request, error):
+        return HttpResponseRedirect("/sorry") if request.GET.get("how") == "handled" else None
+
+
+@transaction.non_atomic_requests
+async def async_view(request, stream_id):
+    how, start = request.GET["how"], partial(plain.start, stream_id, partial(steered.source, stream_id))
+    await (asyncio.to_thread(start) if "to_thread" in request.GET else sync_to_async(start)())
+    if how == "reads":
+        read = sync_to_async(lambda: list(plain.resume_existing_stream(stream_id)), thread_sensitive=False)
+        return HttpResponse(await read())
+    steered.note(stream_id, "in the view")
+    await asyncio.sleep(600 if how == "waits" else 0.1)  # time for a source that starts too early
+    if how == "handled":
+        raise KeyError
+    return HttpResponse(status=int(how))
+
+
+def nesting(request, stream_id):
+    async def outer(request):
+        await asyncio.sleep(0.1)  # until the request is over
+        plain.start(stream_id, ["inner"])
+        yield "outer"
+
+    plain.start(f"outer-{stream_id}", outer(request))
+    return HttpResponse()
+
+
 @receiver(got_request_exception)
 def report(request, **_):
     if "beside" not in request.GET:
@@ -111,6 +143,8 @@ def routes():
         path("s", stream),
         path("fails/<stream_id>", failing_view),
         path("fails-without-transaction/<stream_id>", transaction.non_atomic_requests(partial(failing_view))),
+        path("async/<stream_id>", async_view),
+        path("nesting/<stream_id>", nesting),
         path("started/<stream_id>", started),
         path("plain/<stream_id>", on_a_plain_context),
         path("readers", lambda request: HttpResponse(get_context().stats().readers)),

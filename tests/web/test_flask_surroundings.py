@@ -153,7 +153,9 @@ def test_what_a_source_raises_after_a_stop_is_not_reported(app, start, context, 
 
 
 @AFTER_THE_VIEW
-@pytest.mark.parametrize("where", ["view", "abort", "handled", "status", "after_request", "teardown"])
+@pytest.mark.parametrize(
+    "where", ["view", "abort", "handled", "status", "after_request", "replaced", "teardown"]
+)
 def test_no_source_runs_for_a_request_that_fails(app, start, context, where):
     def fail(*_):
         raise KeyError
@@ -169,6 +171,8 @@ def test_no_source_runs_for_a_request_that_fails(app, start, context, where):
         app.register_error_handler(KeyError, lambda error: redirect("/sorry"))
     elif where == "after_request":
         app.after_request(fail)
+    elif where == "replaced":
+        app.after_request(lambda response: app.make_response(("the commit failed", 500)))
     elif where == "teardown":
         app.teardown_appcontext(fail)
     with pytest.raises(KeyError) if where == "teardown" else contextlib.nullcontext():

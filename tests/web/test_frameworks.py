@@ -1,12 +1,13 @@
 """What a source can count on under Flask and Django."""
 
 import contextlib
+import socket
 import uuid
 
 import psutil
 import pytest
 from support.servers import postgres
-from support.waiting import wait_until
+from support.waiting import background, wait_until
 from support.web import Steering, end, events, pairs, site
 
 
@@ -97,7 +98,7 @@ def test_a_django_source_can_read_the_body_after_the_client_has_gone(django, ser
     [
         "fails/{}?how=500",
         "fails/{}?how=rollback",
-        *(f"fails-without-transaction/{{}}?how={n}" for n in (404, 500)),
+        *(f"fails-without-transaction/{{}}?how={n}" for n in (404, 500, "handled")),
     ],
 )
 def test_no_django_source_runs_for_a_view_that_fails(django, server, connect, path):
@@ -144,3 +145,42 @@ def test_start_under_django_waits_for_the_commit(django, server, connect, how):
             [seen] = context.resume_existing_stream(source.id)
             assert source.notes() == ["started", "closed", seen]
             assert seen.endswith("1 row")
+
+
+@pytest.fixture(scope="module", params=["gthread", "uvicorn"])
+def async_django(request, server):
+    with site(server, "with_django", request.param) as client:
+        yield client
+
+
+@pytest.mark.parametrize("thread", ["sync_to_async", "to_thread"])
+@pytest.mark.parametrize("how", ["200", "400", "handled", "reads"])
+def test_a_start_from_an_async_views_thread_waits_for_the_view(async_django, server, connect, thread, how):
+    source, context = Steering(server.client), connect(key_prefix="resumable-sync")
+    source.send("a", {"do": "fail"} if how == "200" else None)
+    response = async_django.get(f"/async/{source.id}?how={how}&{thread}")
+    if how == "reads":
+        assert response.text == "a"
+    elif how == "200":
+        source.wait_for("reported RuntimeError")
+        assert source.notes()[:2] == ["in the view", "started"]
+    else:
+        wait_until(lambda: context.has_existing_stream(source.id) is None)
+        assert source.notes() == ["in the view"]
+
+
+@pytest.mark.parametrize("async_django", ["uvicorn"], indirect=True)
+def test_an_async_view_that_is_cancelled_frees_its_id(async_django, server, connect):
+    source, context = Steering(server.client), connect(key_prefix="resumable-sync")
+    with socket.create_connection(("127.0.0.1", async_django.base_url.port)) as client:
+        client.sendall(f"GET /async/{source.id}?how=waits HTTP/1.1\r\nHost: test\r\n\r\n".encode())
+        source.wait_for("in the view")
+    wait_until(lambda: context.has_existing_stream(source.id) is None)
+    assert "started" not in source.notes()
+
+
+def test_a_source_that_holds_the_request_can_start_another(async_django, connect):
+    stream_id, context = uuid.uuid4().hex, connect(key_prefix="resumable-sync")
+    async_django.get(f"/nesting/{stream_id}")
+    assert list(context.resume_existing_stream(f"outer-{stream_id}")) == ["outer"]
+    assert background(list, context.resume_existing_stream(stream_id)).result(10) == ["inner"]
