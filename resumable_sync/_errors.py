@@ -1,5 +1,6 @@
 """Every error that the library raises for a stream."""
 
+from contextlib import suppress
 from typing import Any
 
 
@@ -108,3 +109,11 @@ class PublicError(Exception):
             raise TypeError(f"a PublicError's message must be a str, not {type(message).__name__}")
         self.message = str(message)[:1000]
         super().__init__(self.message)
+
+
+def message_of(error: BaseException | None) -> str | None:
+    """What readers may be told of an exception. A subclass may have set `message` in its own way, or not."""
+    if isinstance(error, PublicError):
+        with suppress(Exception):
+            return str(getattr(error, "message", error))[:1000]
+    return None

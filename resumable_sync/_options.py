@@ -102,6 +102,8 @@ def blocking_function(name: str, value: object) -> Callable[..., Any]:
     for function in (value, type(value).__call__):
         if any(test(function) for test in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)):
             raise TypeError(f"{name} is async; it must be a plain function")
+        if inspect.isgeneratorfunction(function):
+            raise TypeError(f"{name} has a yield, so a call would not run it; it must be a plain function")
     return value
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from os import getpid
 from typing import TYPE_CHECKING, Any
 
-from .._errors import LimitExceeded, PublicError
+from .._errors import LimitExceeded, message_of
 from .._feed import SEGMENT_CHUNKS, WINDOW_SEGMENTS, Feed
 from .._runtime import Condition, short_lock
 from .._states import Phase
@@ -48,6 +48,7 @@ class Producer:
         self.first_chunk_at = 0.0
         self.visits = 0  # of readers in this process
         self.settled = False  # there is an outcome, and the outbox has let go
+        self._message: str | None = None  # of a PublicError
         self._outbox = outbox
         self._services = services
         self._queued = False  # the outbox knows that there is text to send
@@ -104,13 +105,13 @@ class Producer:
 
     def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
         """Take no more text, and have `ending` stored after what there is. The first call wins."""
-        details = milliseconds(span) if span else b""
+        details, message = milliseconds(span) if span else b"", message_of(cause)
         if cause is not None:
-            message = json.dumps(cause.message) if isinstance(cause, PublicError) else ""
-            details = f"{'_'.join(type(cause).__name__.split())} {message}".encode(errors="replace")
+            stored = "" if message is None else json.dumps(message)
+            details = f"{'_'.join(type(cause).__name__.split())} {stored}".encode(errors="replace")
         with self._lock:
             if self.state.ending is None:
-                self.cause = cause
+                self.cause, self._message = cause, message
             first = self.state.stop(ending, details)
         self._act()
         return first
@@ -262,10 +263,10 @@ class Producer:
         self._progress.notify()
 
     def _end_feed(self, ending: Phase) -> None:
-        cause = self.cause if ending is Phase.FAILED else None
-        self.feed.finish(
-            ending, cause=cause, message=cause.message if isinstance(cause, PublicError) else None
-        )
+        if ending is Phase.FAILED:
+            self.feed.finish(ending, cause=self.cause, message=self._message)
+        else:
+            self.feed.finish(ending)
 
     def _make_room(self, end: int) -> bool:
         """Returns False if the text would be too long."""

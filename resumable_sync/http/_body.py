@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import NoReturn, Self
 
 from .._errors import (
     BackendUnavailable,
@@ -53,9 +53,9 @@ class Body:
     def __next__(self) -> bytes:
         text = self._opening
         if text is None:
-            follower, state = self._follower, self._follower.state
+            state = self._follower.state
             try:
-                chunks = follower.pull(self._heartbeat)
+                chunks = self._pull(self._heartbeat)
                 text = (chunks and self._encode(chunks, state.life, state.offset)) or self._no_text(chunks)
             except ResumableStreamError as error:
                 text = self._interrupt(error)
@@ -75,16 +75,31 @@ class Body:
 
     def _follow(self, follower: Follower) -> None:
         self._follower = follower
-        self._encoder = encoder = self._encoder_class()
-        self._encode = (
-            partial(_render_each, encoder, follower, self._render) if self._render else encoder.chunks
-        )
+        self._pull: Callable[[float | None], list[str] | None] = follower.pull
+        self._encoder = self._encoder_class()
+        self._encode = self._render_each if self._render else self._encoder.chunks
+
+    def _render_each(self, chunks: list[str], life: str, end: int) -> str:
+        assert self._render
+        offset, out = end - sum(map(len, chunks)), []
+        for chunk in chunks:
+            try:
+                if not isinstance(text := self._render(chunk), str):
+                    raise TypeError(f"render must return a str, not {type(text).__name__}")
+            except Exception:  # it ends this response after the chunks before it, and leaves the stream alone
+                logger.exception("render failed for stream %r", stream_id := self._follower.keys.stream_id)
+                self._pull = partial(_raise, StreamFailed(stream_id, "render failed", offset))
+                break
+            offset += len(chunk)
+            if text:
+                out.append(self._encoder.rendered(str.__str__(text), life, offset))
+        return "".join(out)
 
     def _no_text(self, chunks: list[str] | None) -> str:
         """What to send after a pull that gave nothing to send."""
         follower = self._follower
         while chunks:  # half an event is held back, and is no sign of life for the client
-            chunks = follower.pull(self._heartbeat and max(self._beat_at - time.monotonic(), 0))
+            chunks = self._pull(self._heartbeat and max(self._beat_at - time.monotonic(), 0))
             if chunks and (text := self._encode(chunks, follower.state.life, follower.state.offset)):
                 return text
         if chunks is not None:
@@ -113,32 +128,13 @@ class Body:
             text = self._encoder.broken("restarted" if isinstance(error, StreamRestarted) else "unavailable")
         else:
             state, message = self._follower.state, getattr(error, "message", None)
-            text = self._encoder.end(
-                _STATES.get(type(error), StreamState.LOST), state.life, state.offset, message
-            )
+            offset = error.offset if isinstance(error, StreamFailed) else state.offset
+            text = self._encoder.end(_STATES.get(type(error), StreamState.LOST), state.life, offset, message)
         self.close()
         if text is None:
             raise error  # the server drops the connection, and the client sees that the text is cut
         return text
 
 
-def _render_each(
-    encoder: Encoder,
-    follower: Follower,
-    render: Callable[[str], object],
-    chunks: list[str],
-    life: str,
-    end: int,
-) -> str:
-    offset, out = end - sum(map(len, chunks)), []
-    for chunk in chunks:
-        offset += len(chunk)
-        try:
-            if not isinstance(text := render(chunk), str):
-                raise TypeError(f"render must return a str, not {type(text).__name__}")
-        except Exception:  # it ends this response, and leaves the stream alone
-            logger.exception("render failed for stream %r", follower.keys.stream_id)
-            raise StreamFailed(follower.keys.stream_id, "render failed", offset) from None
-        if text:
-            out.append(encoder.rendered(str.__str__(text), life, offset))
-    return "".join(out)
+def _raise(error: Exception, timeout: float | None) -> NoReturn:
+    raise error

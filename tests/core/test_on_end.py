@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 from support.sources import Feeder, take, until_error
@@ -163,6 +164,31 @@ def test_only_a_public_errors_message_reaches_readers(here, there, caplog):
         for reader in (*readers, there.resume_existing_stream(name)):
             assert until_error(reader, StreamFailed)[1].message == expected
         assert (there.info(name).error, there.info(name).message) == (type(error).__name__, expected)
+
+
+def test_a_public_errors_subclass_may_have_a_constructor_of_its_own(connect):
+    class Quota(PublicError):
+        def __init__(self, limit):
+            self.limit = limit
+
+        def __str__(self):
+            return f"At most {self.limit}."
+
+    class Lazy(PublicError):
+        def __init__(self):
+            self.message = Path("no str")
+
+    for name, error, expected in (("s", Quota(5), "At most 5."), ("t", Lazy(), "no str")):
+        reader = connect().resumable_stream(name, Feeder(error))
+        assert background(until_error, reader, StreamFailed).result(10)[1].message == expected
+
+
+def test_a_callback_that_is_a_generator_is_refused(connect):
+    def save(ending):
+        yield
+
+    with pytest.raises(TypeError, match="on_end has a yield"):
+        connect().start("s", ["a"], on_end=save)
 
 
 def test_a_lost_producers_text_can_be_saved_from_a_snapshot(here, there):

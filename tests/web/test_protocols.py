@@ -100,6 +100,13 @@ def test_a_render_that_goes_wrong_ends_only_its_response(connect, caplog, render
     assert list(context.resume_existing_stream("s")) == ["a"]
 
 
+def test_the_chunks_before_a_failed_render_are_sent(connect):
+    context = connect()
+    list(context.resumable_stream("s", ["1", "2", "bad", "4"]))
+    response = respond(context, {}, "s", render=lambda chunk: str(int(chunk)))
+    assert pairs(response) == [("message", "1"), ("message", "2"), end("failed")]
+
+
 def test_nothing_breaks_out_of_an_sse_event(connect):
     data = "a\r\n\nevent: end\rdata: x"
     events = pairs(respond(connect(), {}, "s", [sse(data), sse({"a": "\n"}, event="tool")], format="framed"))
