@@ -22,6 +22,7 @@ _EXIT_CODES = """exit codes:
   1    an unknown id, text that has expired, nothing to cancel, or a followed stream that ended badly
   2    a wrong argument
   3    Redis cannot be reached, or refuses
+  4    the output cannot be written
   130  Ctrl-C
   141  the output was closed"""
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -31,19 +32,26 @@ _ROWS_A_PAGE = 1000
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if sys.stdout is None:
+        return 141
     logger.addHandler(logging.NullHandler())  # a failure is told once, below
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        prefix = getattr(options, "key_prefix", None) or os.environ.get("RESUMABLE_SYNC_KEY_PREFIX")
-        context = ResumableStreamContext(getattr(options, "url", None), key_prefix=prefix or "resumable-sync")
+        prefix = getattr(
+            options, "key_prefix", os.environ.get("RESUMABLE_SYNC_KEY_PREFIX") or "resumable-sync"
+        )
+        context = ResumableStreamContext(getattr(options, "url", None), key_prefix=prefix)
         code: int = options.run(context, options) or 0
         sys.stdout.flush()
         return code
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        return 141
+        if isinstance(error, BrokenPipeError):
+            return 141
+        _complain(str(error))
+        return 4
     except (ResumableStreamError, ValueError, ImportError) as error:
         _complain(str(error))
         return (
@@ -127,6 +135,8 @@ def _show(context: ResumableStreamContext, options: argparse.Namespace) -> None:
 
 def _tail(context: ResumableStreamContext, options: argparse.Namespace) -> None:
     """print a stream's last lines"""
+    if options.lines.strip().startswith("+"):  # which tail(1) counts from the start
+        raise ValueError("-n counts lines from the end, and takes no +")
     snapshot = context.snapshot(options.id, last_lines=options.lines)
     as_json = "json" in options
     if as_json:

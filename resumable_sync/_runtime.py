@@ -15,7 +15,10 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
 _TIME_SLICE = 0.002
-_GREENLETS_ONLY = "under gevent, call resumable_sync from a greenlet, not from a native thread of its pool"
+_GREENLETS_ONLY = (
+    "under gevent, call resumable_sync from a greenlet, not from a native thread such as its pool's or an"
+    " async source's"
+)
 _parked: list[object] = []
 
 

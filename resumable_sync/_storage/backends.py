@@ -4,8 +4,9 @@ import inspect
 import os
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
-from redis import ConnectionPool
+from redis import ConnectionPool, RedisError
 
 from .._services import Services
 from . import memory
@@ -77,13 +78,16 @@ class Backend:
         try:
             self._pool = ConnectionPool.from_url(url)
             self._pool.connection_class(**self._pool.connection_kwargs)  # rejects an unknown parameter
-            self.url_timeout = self._pool.connection_kwargs.get("socket_timeout")
-            return
-        except (ValueError, TypeError):
+            settings = self._pool.connection_kwargs
+            self.url_timeout = settings.get("socket_timeout")
+            # redis-py takes a database that is no number for database 0.
+            if "path" in settings or "db" in settings or not urlsplit(url).path.strip("/"):
+                return
+        except (ValueError, TypeError, RedisError):
             pass  # raised outside the handler, since the cause may quote the password
         raise ValueError(
-            f"redis is not a valid URL: it must start with {_SCHEMES}, have a numeric port and only"
-            " redis-py's parameters, and percent-encode the password"
+            f"redis is not a valid URL: it must start with {_SCHEMES}, have a numeric port and database and"
+            " only redis-py's parameters, and percent-encode the password"
         )
 
 

@@ -82,6 +82,8 @@ def test_memory_is_shared_by_connections_that_open_at_once(connect, monkeypatch)
     ("arguments", "kind", "named"),
     [
         ({"redis": "localhost:6379"}, ValueError, "redis://"),
+        ({"redis": "redis://127.0.0.1/abc"}, ValueError, "database"),
+        ({"redis": "redis://127.0.0.1?protocol=9"}, ValueError, "parameters"),
         ({"redis": ""}, ValueError, "redis://"),
         ({"redis": 6379}, TypeError, "redis"),
         ({"redis": redis.asyncio.Redis()}, TypeError, "blocking"),

@@ -54,6 +54,18 @@ def test_a_redis_that_is_down_is_one_line_without_the_password(run):
     assert "hunter2" not in error + run("check", url)[2]
 
 
+@pytest.mark.parametrize("arguments", [["list", "--key-prefix", ""], ["tail", "-n", "+2", "s"]])
+def test_an_argument_that_would_be_misread_is_refused(run, arguments):
+    code, _, error = run(*arguments)
+    assert (code, error.count("\n")) == (2, 1)
+
+
+def test_output_that_cannot_be_written_is_one_line(command):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*command, "check"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n"), "No space" in done.stderr) == (4, 1, True)
+
+
 def test_check_warns_of_eviction(run, own_server):
     assert run("check", "--url", own_server.url) == (0, "Redis can serve streams.\n", "")
     own_server.client.config_set("maxmemory-policy", "volatile-lru")
