@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, Unpack
 
 from asgiref.sync import sync_to_async
@@ -21,7 +20,7 @@ from django.http import (
 from ._context import ResumableStreamContext
 from ._options import Seconds, StreamId, settings_to_arguments
 from ._sources.forms import Source, StreamOptionArguments
-from ._surroundings.django_views import open_gates
+from ._surroundings import django_views  # noqa: F401 (it wraps the handler)
 from .http import Format, respond
 from .http._body import Body
 
@@ -82,7 +81,7 @@ def stream_response(
     if not isinstance(body, Body):
         return HttpResponse(body, status=answer.status, headers=answer.headers)
 
-    body.on_handover += _release_connections, partial(open_gates, request)
+    body.on_handover.append(_release_connections)
     content = _AsyncBody(body) if hasattr(request, "scope") else body
     return StreamingHttpResponse(content, status=answer.status, headers=answer.headers)
 

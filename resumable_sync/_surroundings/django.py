@@ -15,7 +15,7 @@ from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_u
 from django.utils import timezone, translation
 
 from .body import KEPT_BYTES
-from .django_views import current_request, hold
+from .django_views import Caller
 from .gate import Gate, View, current_view
 
 
@@ -34,12 +34,13 @@ class _Django:
             for each in opened
             if hasattr(each, "set_tenant")
         ]
-        self._request = current_request()
+        self._caller = Caller()
+        self._request = self._caller.request
         if self._request:
             _keep_body(self._request)
 
     def hold(self, gate: Gate) -> bool:
-        return hold(self._request, gate)
+        return self._caller.hold(gate)
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -1,21 +1,21 @@
 """Which Django request is being served, and how its view ends.
 
 Django has no current request, and no hook for the end of a view but middleware, which would be set-up for
-users to forget. So each view is wrapped as Django calls it. Outside a wrapped view, as in middleware or a
-test, the request and the response are found among the callers' local variables.
+users to forget. So its handler's calls are wrapped. Outside them, as when a test calls a view or a process's
+first request imports this library, the request and the response are found among the callers' variables.
 """
 
 import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction
+from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core.handlers.base import BaseHandler
 from django.core.signals import got_request_exception
 from django.db import connections
@@ -30,82 +30,132 @@ _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GE
 _LONGEST_TEST_TRANSACTION = 10
 
 
-def current_request() -> Any:
-    if view := current_view.get():
-        return view.request
-    return next((request for _, request in _callers_with("request", HttpRequest)), None)
+class Caller:
+    """The request, if any, that the code which makes this is serving."""
 
+    def __init__(self) -> None:
+        self._view = view = current_view.get()
+        self.request: Any = view.request if view else next((each for _, each in _requests()), None)
+        self._too_late = bool(view and view.over)
 
-def hold(request: Any, gate: Gate) -> bool:
-    """Arrange for the gate to be opened or refused when the view is over. False if there is no view."""
-    view = current_view.get()
-    if request is None or (view and view.over):
-        return False
-    transactions = _Transactions()
-    gate.rolled_back = transactions.rolled_back
-    in_handler = (frame.f_globals.get("__name__", "").startswith(_HANDLERS) for frame in _callers())
-    if view or (request.resolver_match and any(in_handler)):
-        _decide_on_close(request, gate)
-        gate.overdue = _Handler(view).returned_a_while_ago
+    def hold(self, gate: Gate) -> bool:
+        """Arrange for the gate to be opened or refused when the view is over. False if there is no view."""
+        view, request = self._view, self.request
+        if request is None or self._too_late:
+            return False
+        transactions = _Transactions()
+        gate.rolled_back = transactions.rolled_back
+        in_handler = (frame.f_globals.get("__name__", "").startswith(_HANDLERS) for frame in _callers())
+        if not view and not (request.resolver_match and any(in_handler)):
+            # A test has called the view itself. A TestCase's transaction never ends.
+            until = time.monotonic() + _LONGEST_TEST_TRANSACTION
+            gate.overdue = lambda: not transactions.open() or time.monotonic() > until
+            return transactions.open()
+        vars(request).setdefault(_GATES, []).append(gate)
+        if not (isinstance(view, _Serving) and view.whole):
+            _decide_on_close(request, gate)
+            gate.overdue = _Handler(view).returned_a_while_ago
+        if isinstance(view, _Serving) and view.over:  # it was cancelled while this thread made the claim
+            view.decide(request)
         return True
-    # A test has called the view itself. A TestCase's transaction never ends.
-    until = time.monotonic() + _LONGEST_TEST_TRANSACTION
-    gate.overdue = lambda: not transactions.open() or time.monotonic() > until
-    return transactions.open()
 
 
-def open_gates(request: object) -> None:
-    for gate in getattr(request, _GATES, ()):
-        gate.open()
+class _Serving(View):
+    """One request's way through the handler and, inside that, its view. The last call to end decides.
+
+    That is the view if an ASGI client has left: the handler is then cancelled, and a sync view runs on.
+    """
+
+    def __init__(self, request: Any, thread: int | None, *, whole: bool) -> None:
+        super().__init__(request, thread)
+        self.whole = whole  # it takes in the middleware too
+        self.calls: set[_Call] = set()
+        self.raised = False
+        self.status = 500
+
+    def decide(self, request: Any) -> None:
+        for gate in getattr(request, _GATES, ()):
+            if self.raised or self.status >= 400:
+                gate.refuse()
+            elif self.whole:
+                gate.open()
+
+
+class _Call:
+    """A call of the handler or of the view. As a context manager, it notes how that ends."""
+
+    def __init__(self, request: Any, thread: int | None, *, whole: bool) -> None:
+        view = current_view.get()
+        if not isinstance(view, _Serving) or view.request is not request:
+            view = _Serving(request, thread, whole=whole)
+        self.view, self._whole = view, whole
+
+    def __enter__(self) -> None:
+        self.view.calls.add(self)
+        self._token = current_view.set(self.view)
+
+    def returned(self, response: Any) -> Any:
+        self.view.status = getattr(response, "status_code", 200)  # middleware may make a response of it
+        return response
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        view = self.view
+        view.raised |= kind is not None and not (self._whole and kind is asyncio.CancelledError)
+        view.calls.discard(self)
+        if not view.calls:
+            view.over, view.request = True, None  # a task or a connection may keep this context for long
+        with suppress(ValueError):  # a coroutine that was dropped is closed in any context
+            current_view.reset(self._token)
+
+
+def _watched(function: Any, *, whole: bool) -> Any:
+    def call(request: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watch = _Call(request, threading.get_ident(), whole=whole)
+        try:
+            with watch:
+                return watch.returned(function(request, *args, **kwargs))
+        finally:
+            if watch.view.over:
+                watch.view.decide(request)
+
+    async def call_async(request: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watch = _Call(request, None, whole=whole)
+        try:
+            with watch:
+                return watch.returned(await function(request, *args, **kwargs))
+        finally:
+            if watch.view.over and hasattr(request, _GATES):  # in a thread, since a refusal waits for Redis
+                await sync_to_async(watch.view.decide, thread_sensitive=False)(request)
+
+    return call_async if iscoroutinefunction(function) else call
+
+
+def _wrap_handler(base: Any) -> None:
+    get, get_async, make_atomic = base.get_response, base.get_response_async, base.make_view_atomic
+
+    @wraps(get)
+    def get_response(handler: Any, request: Any) -> Any:
+        return _watched(partial(get, handler), whole=True)(request)
+
+    @wraps(get_async)
+    async def get_response_async(handler: Any, request: Any) -> Any:
+        return await _watched(partial(get_async, handler), whole=True)(request)
+
+    @wraps(make_atomic)
+    def make_view_atomic(handler: Any, view: Any) -> Any:
+        return _watched(make_atomic(handler, view), whole=False)
+
+    base.get_response, base.get_response_async = get_response, get_response_async
+    base.make_view_atomic = make_view_atomic  # called after the views are imported, also in a first request
+
+
+_wrap_handler(BaseHandler)
 
 
 @receiver(got_request_exception)
 def _refuse_gates(request: object = None, from_stream: bool = False, **_: object) -> None:
     for gate in () if from_stream else getattr(request, _GATES, ()):
         gate.refuse()
-
-
-def _wrap_views(make_view_atomic: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Django calls this method after it has imported the views, so even a first request is wrapped."""
-
-    @wraps(make_view_atomic)
-    def wrap(handler: Any, view: Any) -> Any:
-        view = make_view_atomic(handler, view)
-
-        def call(request: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with _watching(request, threading.get_ident()) as note:
-                return note(view(request, *args, **kwargs))
-
-        async def call_async(request: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with _watching(request, None) as note:
-                return note(await view(request, *args, **kwargs))
-
-        return call_async if iscoroutinefunction(view) else call
-
-    return wrap
-
-
-BaseHandler.make_view_atomic = _wrap_views(BaseHandler.make_view_atomic)  # type: ignore[method-assign,assignment]
-
-
-@contextmanager
-def _watching(request: Any, thread: int | None) -> Iterator[Callable[[Any], Any]]:
-    """Gives a function to pass the response through. Without that, the view has raised or been cancelled."""
-    view, succeeded = View(request, thread), False
-
-    def note(response: Any) -> Any:
-        nonlocal succeeded
-        succeeded = getattr(response, "status_code", 500) < 400
-        return response
-
-    token = current_view.set(view)
-    try:
-        yield note
-    finally:
-        current_view.reset(token)
-        if not succeeded:
-            _refuse_gates(request)
-        view.over = True
 
 
 class _Transactions:
@@ -128,7 +178,7 @@ class _Handler:
     """The outermost call that holds the request. It returns long before a streaming response is closed."""
 
     def __init__(self, view: View | None) -> None:
-        frames = [frame for frame, _ in _callers_with("request", HttpRequest)]
+        frames = [frame for frame, _ in _requests()]
         self._frame = frames[-1] if frames and not frames[-1].f_code.co_flags & _SUSPENDABLE else None
         self._returned = False
         self._view = view
@@ -154,7 +204,6 @@ class _Handler:
 
 def _decide_on_close(request: Any, gate: Gate) -> None:
     """Django has the response call `request.close` once it has been sent."""
-    vars(request).setdefault(_GATES, []).append(gate)
     close = request.close
 
     def decide_and_close() -> None:
@@ -171,6 +220,10 @@ def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back):
         yield frame
+
+
+def _requests() -> Iterator[tuple[FrameType, Any]]:
+    return _callers_with("request", HttpRequest)
 
 
 def _callers_with(name: str, kind: type) -> Iterator[tuple[FrameType, Any]]:

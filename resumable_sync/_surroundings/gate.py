@@ -14,10 +14,10 @@ _POLL_INTERVAL = 0.5
 
 @dataclass(slots=True)
 class View:
-    """A call of a view, which the threads that it hands work to can see as well."""
+    """The request that is being served, which the threads that it hands work to can see as well."""
 
     request: Any
-    thread: int | None = None  # an async view has none of its own
+    thread: int | None = None  # under ASGI, it has none of its own
     over: bool = False
 
 

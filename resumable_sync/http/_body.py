@@ -77,10 +77,10 @@ class Body:
         self._follower = follower
         self._pull: Callable[[float | None], list[str] | None] = follower.pull
         self._encoder = self._encoder_class()
-        self._encode = self._render_each if self._render else self._encoder.chunks
 
-    def _render_each(self, chunks: list[str], life: str, end: int) -> str:
-        assert self._render
+    def _encode(self, chunks: list[str], life: str, end: int) -> str:
+        if not self._render:
+            return self._encoder.chunks(chunks, life, end)
         offset, out = end - sum(map(len, chunks)), []
         for chunk in chunks:
             try:

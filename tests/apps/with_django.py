@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import time
+from dataclasses import dataclass
 from functools import partial
 
 import django
@@ -100,7 +101,26 @@ def on_a_plain_context(request, stream_id):
     return HttpResponse()
 
 
+@dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+
 class Middleware(MiddlewareMixin):
+    def process_view(self, request, view, args, kwargs):
+        if request.GET.get("how") == "started before":
+            plain.start(kwargs["stream_id"], ["a"])
+
+    def process_response(self, request, response):
+        if isinstance(response, dict):
+            return HttpResponse()
+        if request.GET.get("how") == "read after":
+            return HttpResponse(list(plain.resume_existing_stream(request.path.rpartition("/")[2])))
+        if request.GET.get("how") == "fails late":
+            time.sleep(1.3)  # time for a source that takes the view's return for the end
+            return HttpResponse(status=500)
+        return response
+
     def process_exception(self, request, error):
         return HttpResponseRedirect("/sorry") if request.GET.get("how") == "handled" else None
 
@@ -108,15 +128,23 @@ class Middleware(MiddlewareMixin):
 @transaction.non_atomic_requests
 async def async_view(request, stream_id):
     how, start = request.GET["how"], partial(plain.start, stream_id, partial(steered.source, stream_id))
-    await (asyncio.to_thread(start) if "to_thread" in request.GET else sync_to_async(start)())
-    if how == "reads":
+    if how != "started before":
+        await (asyncio.to_thread(start) if "to_thread" in request.GET else sync_to_async(start)())
+    if how in ("reads", "started before"):
         read = sync_to_async(lambda: list(plain.resume_existing_stream(stream_id)), thread_sensitive=False)
         return HttpResponse(await read())
     steered.note(stream_id, "in the view")
     await asyncio.sleep(600 if how == "waits" else 0.1)  # time for a source that starts too early
     if how == "handled":
-        raise KeyError
-    return HttpResponse(status=int(how))
+        raise Frozen
+    return {} if how == "dict" else HttpResponse(status=int(how) if how.isdigit() else 200)
+
+
+def outlasts_its_client(request, stream_id):
+    plain.start(stream_id, ["a"])
+    steered.note(stream_id, "in the view")
+    time.sleep(0.5)  # time for the server to see the client leave
+    return HttpResponse()
 
 
 def nesting(request, stream_id):
@@ -144,6 +172,7 @@ def routes():
         path("fails/<stream_id>", failing_view),
         path("fails-without-transaction/<stream_id>", transaction.non_atomic_requests(partial(failing_view))),
         path("async/<stream_id>", async_view),
+        path("outlasts/<stream_id>", outlasts_its_client),
         path("nesting/<stream_id>", nesting),
         path("started/<stream_id>", started),
         path("plain/<stream_id>", on_a_plain_context),

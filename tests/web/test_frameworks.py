@@ -154,19 +154,34 @@ def async_django(request, server):
 
 
 @pytest.mark.parametrize("thread", ["sync_to_async", "to_thread"])
-@pytest.mark.parametrize("how", ["200", "400", "handled", "reads"])
+@pytest.mark.parametrize("how", ["200", "400", "handled", "fails late"])
 def test_a_start_from_an_async_views_thread_waits_for_the_view(async_django, server, connect, thread, how):
     source, context = Steering(server.client), connect(key_prefix="resumable-sync")
     source.send("a", {"do": "fail"} if how == "200" else None)
     response = async_django.get(f"/async/{source.id}?how={how}&{thread}")
-    if how == "reads":
-        assert response.text == "a"
-    elif how == "200":
+    assert response.status_code == int({"handled": 302, "fails late": 500}.get(how, how))
+    if how == "200":
         source.wait_for("reported RuntimeError")
         assert source.notes()[:2] == ["in the view", "started"]
     else:
         wait_until(lambda: context.has_existing_stream(source.id) is None)
         assert source.notes() == ["in the view"]
+
+
+@pytest.mark.parametrize("how", ["reads", "started before", "read after", "dict"])
+def test_a_view_and_its_middleware_can_read_what_either_has_started(async_django, server, connect, how):
+    source, context = Steering(server.client), connect(key_prefix="resumable-sync")
+    source.send("a", None)
+    assert async_django.get(f"/async/{source.id}?how={how}").text == ("" if how == "dict" else "a")
+    assert list(context.resume_existing_stream(source.id)) == ["a"]
+
+
+def test_a_view_that_finishes_after_its_client_has_left_has_its_source_run(async_django, server, connect):
+    source, context = Steering(server.client), connect(key_prefix="resumable-sync")
+    with socket.create_connection(("127.0.0.1", async_django.base_url.port)) as client:
+        client.sendall(f"GET /outlasts/{source.id} HTTP/1.1\r\nHost: test\r\n\r\n".encode())
+        source.wait_for("in the view")
+    assert background(list, context.resume_existing_stream(source.id)).result(10) == ["a"]
 
 
 @pytest.mark.parametrize("async_django", ["uvicorn"], indirect=True)

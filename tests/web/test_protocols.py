@@ -1,5 +1,6 @@
 """`render`, `sse`, `last_lines`, and the formats that other people's clients read."""
 
+import gc
 import html
 import threading
 from wsgiref.simple_server import make_server
@@ -105,6 +106,14 @@ def test_the_chunks_before_a_failed_render_are_sent(connect):
     list(context.resumable_stream("s", ["1", "2", "bad", "4"]))
     response = respond(context, {}, "s", render=lambda chunk: str(int(chunk)))
     assert pairs(response) == [("message", "1"), ("message", "2"), end("failed")]
+
+
+def test_a_dropped_response_lets_go_of_its_reader_without_the_collector(connect, stack):
+    context = connect()
+    stack.callback(gc.enable)
+    gc.disable()
+    respond(context, {}, "s", Feeder(), render=str)
+    assert context.stats().readers == 0
 
 
 def test_nothing_breaks_out_of_an_sse_event(connect):
