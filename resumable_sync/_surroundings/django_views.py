@@ -9,13 +9,14 @@ import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
+from asgiref.sync import iscoroutinefunction
 from django.core.handlers.base import BaseHandler
 from django.core.signals import got_request_exception
 from django.db import connections
@@ -24,7 +25,7 @@ from django.http import HttpRequest, HttpResponseBase
 
 from .gate import Gate, View, current_view
 
-_GATES = "resumable_sync_gates"  # an attribute of the request
+_GATES, _SERVED = "resumable_sync_gates", "resumable_sync_served"  # attributes of the request
 _HANDLERS = ("django.core.handlers.", "asgiref.sync")
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LONGEST_TEST_TRANSACTION = 10
@@ -36,7 +37,7 @@ class Caller:
     def __init__(self) -> None:
         self._view = view = current_view.get()
         self.request: Any = view.request if view else next((each for _, each in _requests()), None)
-        self._too_late = bool(view and view.over)
+        self._too_late = view.over if view else hasattr(self.request, _SERVED)
 
     def hold(self, gate: Gate) -> bool:
         """Arrange for the gate to be opened or refused when the view is over. False if there is no view."""
@@ -52,60 +53,67 @@ class Caller:
             gate.overdue = lambda: not transactions.open() or time.monotonic() > until
             return transactions.open()
         vars(request).setdefault(_GATES, []).append(gate)
-        if not (isinstance(view, _Serving) and view.whole):
+        if isinstance(view, _Serving) and view.over and not view.succeeded:
+            gate.refuse()  # the view was cancelled while this thread made the claim
+        elif isinstance(view, _Serving) and view.whole:
+            # For a handler that was cancelled. Sync middleware runs on, and may yet roll back.
+            gate.overdue = _for_a_while(lambda: view.over and not transactions.open())
+        else:
             _decide_on_close(request, gate)
-            gate.overdue = _Handler(view).returned_a_while_ago
-        if isinstance(view, _Serving) and view.over:  # it was cancelled while this thread made the claim
-            view.decide(request)
+            gate.overdue = _for_a_while(_Handler(view).returned)
         return True
 
 
 class _Serving(View):
-    """One request's way through the handler and, inside that, its view. The last call to end decides.
+    """One request's way through the handler and, inside that, its view. It is over when both have ended.
 
-    That is the view if an ASGI client has left: the handler is then cancelled, and a sync view runs on.
+    The view ends last if an ASGI client has left: the handler is then cancelled, and a sync view runs on.
     """
 
     def __init__(self, request: Any, thread: int | None, *, whole: bool) -> None:
         super().__init__(request, thread)
         self.whole = whole  # it takes in the middleware too
         self.calls: set[_Call] = set()
-        self.raised = False
-        self.status = 500
-
-    def decide(self, request: Any) -> None:
-        for gate in getattr(request, _GATES, ()):
-            if self.raised or self.status >= 400:
-                gate.refuse()
-            elif self.whole:
-                gate.open()
+        self.succeeded = False  # as the last call to end says
 
 
 class _Call:
-    """A call of the handler or of the view. As a context manager, it notes how that ends."""
+    """A call of the handler (`whole`) or of the view. As a context manager, it notes how that ends."""
 
     def __init__(self, request: Any, thread: int | None, *, whole: bool) -> None:
         view = current_view.get()
         if not isinstance(view, _Serving) or view.request is not request:
             view = _Serving(request, thread, whole=whole)
-        self.view, self._whole = view, whole
+        self._view, self._request, self._whole = view, request, whole
+        self._succeeded = False
+        self.refused: list[Gate] = []  # left to the caller, since a refusal waits for Redis
 
     def __enter__(self) -> None:
-        self.view.calls.add(self)
-        self._token = current_view.set(self.view)
+        self._view.calls.add(self)
+        self._token = current_view.set(self._view)
 
     def returned(self, response: Any) -> Any:
-        self.view.status = getattr(response, "status_code", 200)  # middleware may make a response of it
+        self._succeeded = getattr(response, "status_code", 200) < 400  # middleware may make a response of it
         return response
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        view = self.view
-        view.raised |= kind is not None and not (self._whole and kind is asyncio.CancelledError)
+        view, client_left = self._view, self._whole and kind is asyncio.CancelledError
+        if not client_left:
+            view.succeeded = self._succeeded
         view.calls.discard(self)
         if not view.calls:
             view.over, view.request = True, None  # a task or a connection may keep this context for long
+            if view.whole:
+                setattr(self._request, _SERVED, True)
         with suppress(ValueError):  # a coroutine that was dropped is closed in any context
             current_view.reset(self._token)
+        if client_left and not view.over:
+            return
+        for gate in getattr(self._request, _GATES, ()):
+            if not view.succeeded or gate.rolled_back():
+                self.refused.append(gate)
+            elif self._whole and not client_left:
+                gate.open()
 
 
 def _watched(function: Any, *, whole: bool) -> Any:
@@ -115,8 +123,7 @@ def _watched(function: Any, *, whole: bool) -> Any:
             with watch:
                 return watch.returned(function(request, *args, **kwargs))
         finally:
-            if watch.view.over:
-                watch.view.decide(request)
+            _refuse(watch.refused)
 
     async def call_async(request: Any, /, *args: Any, **kwargs: Any) -> Any:
         watch = _Call(request, None, whole=whole)
@@ -124,10 +131,18 @@ def _watched(function: Any, *, whole: bool) -> Any:
             with watch:
                 return watch.returned(await function(request, *args, **kwargs))
         finally:
-            if watch.view.over and hasattr(request, _GATES):  # in a thread, since a refusal waits for Redis
-                await sync_to_async(watch.view.decide, thread_sensitive=False)(request)
+            if watch.refused:  # not in the loop's pool, which readers of these streams may have filled
+                thread = ThreadPoolExecutor(1)
+                refusal = thread.submit(_refuse, watch.refused)
+                thread.shutdown(wait=False)
+                await asyncio.shield(asyncio.wrap_future(refusal))
 
     return call_async if iscoroutinefunction(function) else call
+
+
+def _refuse(gates: Iterable[Gate]) -> None:
+    for gate in gates:
+        gate.refuse()
 
 
 def _wrap_handler(base: Any) -> None:
@@ -154,8 +169,7 @@ _wrap_handler(BaseHandler)
 
 @receiver(got_request_exception)
 def _refuse_gates(request: object = None, from_stream: bool = False, **_: object) -> None:
-    for gate in () if from_stream else getattr(request, _GATES, ()):
-        gate.refuse()
+    _refuse(() if from_stream else getattr(request, _GATES, ()))
 
 
 class _Transactions:
@@ -180,26 +194,30 @@ class _Handler:
     def __init__(self, view: View | None) -> None:
         frames = [frame for frame, _ in _requests()]
         self._frame = frames[-1] if frames and not frames[-1].f_code.co_flags & _SUSPENDABLE else None
-        self._returned = False
         self._view = view
         self._task: asyncio.Task[Any] | None = None
         if not view and not self._frame:  # in async middleware, whose frame cannot be asked
             with suppress(RuntimeError):
                 self._task = asyncio.current_task()
-        self._can_tell = bool(view or self._frame or self._task)
 
-    def returned_a_while_ago(self) -> bool:
-        """True from the second time that it is found so: an error response is closed by then."""
-        returned = self._returned
+    def returned(self) -> bool:
         if self._frame:
             with suppress(RuntimeError):  # which is how a frame that is still running answers
                 self._frame.clear()
                 self._frame = None
-        running = (
-            self._frame or (self._view and not self._view.over) or (self._task and not self._task.done())
-        )
-        self._returned = self._can_tell and not running
-        return returned
+        return not self._frame and (self._view.over if self._view else not self._task or self._task.done())
+
+
+def _for_a_while(condition: Callable[[], bool]) -> Callable[[], bool]:
+    """True the second time in a row that it holds. By then an error response is closed, and a commit seen."""
+    held = False
+
+    def again() -> bool:
+        nonlocal held
+        before, held = held, condition()
+        return before and held
+
+    return again
 
 
 def _decide_on_close(request: Any, gate: Gate) -> None:

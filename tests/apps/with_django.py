@@ -116,6 +116,8 @@ class Middleware(MiddlewareMixin):
             return HttpResponse()
         if request.GET.get("how") == "read after":
             return HttpResponse(list(plain.resume_existing_stream(request.path.rpartition("/")[2])))
+        if request.GET.get("how") == "403":
+            return HttpResponseRedirect("/login")
         if request.GET.get("how") == "fails late":
             time.sleep(1.3)  # time for a source that takes the view's return for the end
             return HttpResponse(status=500)
@@ -138,6 +140,23 @@ async def async_view(request, stream_id):
     if how == "handled":
         raise Frozen
     return {} if how == "dict" else HttpResponse(status=int(how) if how.isdigit() else 200)
+
+
+def starts_in_its_body(request, stream_id):
+    def body(request):
+        plain.start(stream_id, ["a"])
+        yield "started"
+
+    return StreamingHttpResponse(body(request))
+
+
+@transaction.non_atomic_requests
+async def fills_the_pool(request, stream_id):
+    plain.start(stream_id, ["a"])
+    reader = partial(plain.resume_existing_stream, stream_id)
+    for _ in range(40):  # as other requests would, with no context of this one
+        asyncio.get_running_loop().run_in_executor(None, lambda: list(reader()))
+    return HttpResponse()
 
 
 def outlasts_its_client(request, stream_id):
@@ -173,6 +192,8 @@ def routes():
         path("fails-without-transaction/<stream_id>", transaction.non_atomic_requests(partial(failing_view))),
         path("async/<stream_id>", async_view),
         path("outlasts/<stream_id>", outlasts_its_client),
+        path("body/<stream_id>", starts_in_its_body),
+        path("pool/<stream_id>", fills_the_pool),
         path("nesting/<stream_id>", nesting),
         path("started/<stream_id>", started),
         path("plain/<stream_id>", on_a_plain_context),

@@ -154,12 +154,12 @@ def async_django(request, server):
 
 
 @pytest.mark.parametrize("thread", ["sync_to_async", "to_thread"])
-@pytest.mark.parametrize("how", ["200", "400", "handled", "fails late"])
+@pytest.mark.parametrize("how", ["200", "400", "403", "handled", "fails late"])
 def test_a_start_from_an_async_views_thread_waits_for_the_view(async_django, server, connect, thread, how):
     source, context = Steering(server.client), connect(key_prefix="resumable-sync")
     source.send("a", {"do": "fail"} if how == "200" else None)
     response = async_django.get(f"/async/{source.id}?how={how}&{thread}")
-    assert response.status_code == int({"handled": 302, "fails late": 500}.get(how, how))
+    assert response.status_code == int({"handled": 302, "403": 302, "fails late": 500}.get(how, how))
     if how == "200":
         source.wait_for("reported RuntimeError")
         assert source.notes()[:2] == ["in the view", "started"]
@@ -182,6 +182,14 @@ def test_a_view_that_finishes_after_its_client_has_left_has_its_source_run(async
         client.sendall(f"GET /outlasts/{source.id} HTTP/1.1\r\nHost: test\r\n\r\n".encode())
         source.wait_for("in the view")
     assert background(list, context.resume_existing_stream(source.id)).result(10) == ["a"]
+
+
+@pytest.mark.parametrize("async_django", ["uvicorn"], indirect=True)
+@pytest.mark.parametrize("path", ["body", "pool"])
+def test_under_asgi_no_source_waits_for_ever(async_django, connect, path):
+    stream_id, context = uuid.uuid4().hex, connect(key_prefix="resumable-sync")
+    async_django.get(f"/{path}/{stream_id}", timeout=10)
+    assert background(list, context.resume_existing_stream(stream_id)).result(10) == ["a"]
 
 
 @pytest.mark.parametrize("async_django", ["uvicorn"], indirect=True)
