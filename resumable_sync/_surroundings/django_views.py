@@ -74,7 +74,8 @@ class _Serving(View):
         super().__init__(request, thread)
         self.whole = whole  # it takes in the middleware too
         self.calls: set[_Call] = set()
-        self.succeeded = False  # as the last call to end says
+        self.succeeded = False
+        self.answered = False  # by the handler, whose word is final
 
 
 class _Call:
@@ -98,8 +99,8 @@ class _Call:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         view, client_left = self._view, self._whole and kind is asyncio.CancelledError
-        if not client_left:
-            view.succeeded = self._succeeded
+        if not client_left and not view.answered:
+            view.succeeded, view.answered = self._succeeded, self._whole
         view.calls.discard(self)
         if not view.calls:
             view.over, view.request = True, None  # a task or a connection may keep this context for long
@@ -111,6 +112,7 @@ class _Call:
             return
         for gate in getattr(self._request, _GATES, ()):
             if not view.succeeded or gate.rolled_back():
+                gate.rolled_back = lambda: True  # so that nothing opens it while it waits for its refusal
                 self.refused.append(gate)
             elif self._whole and not client_left:
                 gate.open()

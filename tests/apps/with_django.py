@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import django
+import redis
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.asgi import get_asgi_application
@@ -19,6 +20,7 @@ from django.dispatch import receiver
 from django.http import Http404, HttpResponse, HttpResponseRedirect, StreamingHttpResponse
 from django.urls import path
 from django.utils import timezone, translation
+from django.utils.decorators import async_only_middleware
 from django.utils.deprecation import MiddlewareMixin
 from support.docs import snippet
 
@@ -31,7 +33,9 @@ settings.configure(
     ALLOWED_HOSTS=["*"],
     ROOT_URLCONF=__name__,
     INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
-    MIDDLEWARE=["django.middleware.gzip.GZipMiddleware", f"{__name__}.Middleware"],
+    MIDDLEWARE=[f"{__name__}.impatient"]
+    if os.environ.get("IMPATIENT")
+    else ["django.middleware.gzip.GZipMiddleware", f"{__name__}.Middleware"],
     DATABASES={
         "default": {
             "ENGINE": "django.db.backends.sqlite3",
@@ -116,6 +120,12 @@ class Middleware(MiddlewareMixin):
             return HttpResponse()
         if request.GET.get("how") == "read after":
             return HttpResponse(list(plain.resume_existing_stream(request.path.rpartition("/")[2])))
+        if request.GET.get("how") == "slow refusal":
+            plain.start(f"first-{request.path}", ["a"])
+            plain.start(stream_id := request.GET["second"], partial(steered.source, stream_id))
+            with redis.Redis.from_url(os.environ["REDIS_URL"]) as client:
+                client.client_pause(1600)
+            return HttpResponse(status=403)
         if request.GET.get("how") == "403":
             return HttpResponseRedirect("/login")
         if request.GET.get("how") == "fails late":
@@ -125,6 +135,24 @@ class Middleware(MiddlewareMixin):
 
     def process_exception(self, request, error):
         return HttpResponseRedirect("/sorry") if request.GET.get("how") == "handled" else None
+
+
+@async_only_middleware
+def impatient(get_response):
+    async def middleware(request):
+        try:
+            return await asyncio.wait_for(get_response(request), 0.3)
+        except TimeoutError:
+            return HttpResponse(status=504)
+
+    return middleware
+
+
+def starts_late(request, stream_id):
+    time.sleep(0.8)  # until the middleware has given up
+    plain.start(stream_id, partial(steered.source, stream_id))
+    steered.note(stream_id, "in the view")
+    return HttpResponse()
 
 
 @transaction.non_atomic_requests
@@ -194,6 +222,7 @@ def routes():
         path("outlasts/<stream_id>", outlasts_its_client),
         path("body/<stream_id>", starts_in_its_body),
         path("pool/<stream_id>", fills_the_pool),
+        path("late/<stream_id>", starts_late),
         path("nesting/<stream_id>", nesting),
         path("started/<stream_id>", started),
         path("plain/<stream_id>", on_a_plain_context),

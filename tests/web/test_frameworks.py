@@ -207,3 +207,22 @@ def test_a_source_that_holds_the_request_can_start_another(async_django, connect
     async_django.get(f"/nesting/{stream_id}")
     assert list(context.resume_existing_stream(f"outer-{stream_id}")) == ["outer"]
     assert background(list, context.resume_existing_stream(stream_id)).result(10) == ["inner"]
+
+
+def test_a_slow_redis_lets_no_source_of_a_failed_request_run(own_server, connect):
+    source, context = Steering(own_server.client), connect(own_server.url, key_prefix="resumable-sync")
+    source.send("a", None)
+    with site(own_server, "with_django", "gthread") as web:
+        assert web.get(f"/readers?how=slow refusal&second={source.id}").status_code == 403
+        wait_until(lambda: context.has_existing_stream(source.id) is None)
+    assert source.notes() == []
+
+
+def test_no_source_runs_for_a_view_that_middleware_has_given_up_on(server, connect):
+    source, context = Steering(server.client), connect(key_prefix="resumable-sync")
+    source.send("a", None)
+    with site(server, "with_django", "uvicorn", env={"IMPATIENT": "1"}) as web:
+        assert web.get(f"/late/{source.id}").status_code == 504
+        source.wait_for("in the view")
+        wait_until(lambda: context.has_existing_stream(source.id) is None)
+    assert source.notes() == ["in the view"]
