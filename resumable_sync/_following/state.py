@@ -111,7 +111,7 @@ class ReaderState:
         while not ending or ending not in _VOID:
             if chunks := self._ready:
                 self._ready, self._begun = [], True
-                self.offset += len("".join(chunks))
+                self.offset = self.fetched - sum(map(len, self._parts))
                 return chunks
             if self._unread:
                 self._take_batch()
