@@ -199,7 +199,8 @@ class ProducerState:
             self.mode = Mode.GIVING_UP
 
     def _text_and_ending(self, always_publish: bool) -> list[Change]:
-        feed, ending, changes = self._feed, self.ending, list[Change]()
+        changes: list[Change] = []
+        feed, ending = self._feed, self.ending
         head, offset, units = self._head, self.stored, self._units
         if self._greeted:
             self._greeted, self.followed = False, True

@@ -17,7 +17,8 @@ _ROUND_READS = 256
 # A caller has much to do after a claim or a read. If Redis is near, dozens of them are quicker in several
 # rounds: Redis works on one while the callers of the last one run. A crowd would wait too long for its turn.
 _NEAR = 0.01  # for a round trip
-_NEAR_CLAIMS, _NEAR_READS, _CROWD = 32, 12, 128
+_NEAR_ROUND_CALLS = 16
+_CROWD = 128
 _COMMAND_BYTES = 480_000
 _RUN_BYTES = _COMMAND_BYTES // 256  # what a run counts as beyond its text, since a script blocks Redis
 _TICK = 0.25
@@ -90,8 +91,8 @@ class Sender:
     def _take(self, groups: _Groups, size: float) -> None:
         by_slot = self._client.by_slot
         in_parts = self._near and len(self._urgent) < _CROWD
-        read_size = _ROUND_BYTES // (_NEAR_READS if in_parts else _ROUND_READS) + 1
-        claim_size = _ROUND_BYTES // _NEAR_CLAIMS if in_parts else 256
+        read_size = _ROUND_BYTES // (_NEAR_ROUND_CALLS if in_parts else _ROUND_READS)
+        claim_size = read_size if in_parts else 256
         for queue in (self._urgent, self._ordinary):
             room = size  # for each, so that a crowd of claims cannot starve text
             while queue and room > 0:

@@ -41,5 +41,5 @@ def test_a_crowd_of_claims_goes_in_several_rounds_and_holds_up_no_text(monkeypat
     submit(APPEND, False)
     for _ in range(10):
         connection.turns.put(None)
-    assert connection.rounds.get(timeout=10) == {CLAIM: 32, APPEND: 1}
+    assert connection.rounds.get(timeout=10) == {CLAIM: 16, APPEND: 1}
     assert [answers.get(timeout=10) for _ in range(102)] == [b"ok"] * 102
