@@ -7,10 +7,10 @@ from ._services import Services, Worker
 
 _QUIET_RATE = 1200  # chunks a second, sent or delivered
 _BUSY_RATE = 4000
-_BUSY_INTERVAL = 0.043
-_TICK_SIZE = (
-    200  # streams. A tick costs as much as dozens of batches, but a long one delays its last streams.
-)
+_BUSY_INTERVAL = 0.045
+_NEARLY = 0.92  # whoever has waited this share of the interval joins a tick
+_TICK_SIZE = 60  # this many start one by themselves, since a long tick delays its last streams
+_FEW_PRODUCERS = 300  # these all go in one tick: a round trip costs as much as dozens of batches
 _CROWD = 1000  # with more streams than this waiting, their batches alone would fill the process
 _LONGEST_INTERVAL = 0.25
 _WINDOW = 0.1  # the rate is measured over this and one interval, so that it takes in a tick
@@ -31,14 +31,16 @@ class Pacer:
         self.chunks = 0  # passed on in this window; producers and readers add to it
         self._interval = 0.0
         self._window_start = self._ran_at = 0.0
-        self._waiting: dict[Holder, float] = {}  # since when, oldest first
+        self._producers: dict[Holder, float] = {}  # since when each has waited, oldest first
+        self._feeds: dict[Holder, float] = {}
         self._ticking = False
         self._worker = Worker(services, "pacer", self._tick)
 
     def schedule(self, holder: Holder, last_time: float | None = None) -> None:
         """Have the holder pass its text on: now, or within an interval.
 
-        If `last_time` is most of an interval ago, waiting would gather nothing, so it is passed on now.
+        A feed gives the `last_time` that it passed text on. If that is most of an interval ago, waiting would
+        gather nothing, so it is passed on now.
         """
         now = time.monotonic()
         if now > self._window_start + _WINDOW + self._interval:
@@ -47,9 +49,10 @@ class Pacer:
         if not interval or (last_time is not None and now - last_time > 0.6 * interval):
             holder.pass_on()
             return
-        self._waiting.setdefault(holder, now)
+        waiting = self._producers if last_time is None else self._feeds
+        waiting.setdefault(holder, now)
         if not self._ticking and not self._worker.wake():
-            self._release(now)
+            _release(waiting, now)
 
     def close(self) -> None:
         self._ran_at = 0.0
@@ -58,23 +61,32 @@ class Pacer:
     def _measure(self, now: float) -> None:
         rate = self.chunks / (now - self._window_start)
         self.chunks, self._window_start = 0, now
-        stretch = max(min(rate / _BUSY_RATE, 1), (len(self._waiting) / _CROWD) ** 2)
+        waiting = len(self._producers) + len(self._feeds)
+        stretch = max(min(rate / _BUSY_RATE, 1), (waiting / _CROWD) ** 2)
         self._interval = 0.0 if rate < _QUIET_RATE else min(_BUSY_INTERVAL * stretch, _LONGEST_INTERVAL)
 
     def _tick(self) -> float | None:
         now, interval = time.monotonic(), self._interval
         self._ticking = False  # before the last look, so that new work either is seen or wakes the thread
-        if not (times := list(self._waiting.values())):
+        if not (self._producers or self._feeds):
             return self._ran_at + _LINGER if now < self._ran_at + _LINGER else None
         self._ticking, self._ran_at = True, now
-        if now < times[0] + interval:
-            return times[0] + interval
-        self._release(max(now - interval, times[:_TICK_SIZE][-1]))
-        return 0
+        next_tick = now + interval
+        for waiting in (self._producers, self._feeds):
+            if times := list(waiting.values()):
+                due = times[0] + interval
+                if len(times) >= _TICK_SIZE:
+                    due = min(due, times[_TICK_SIZE - 1] + _NEARLY * interval)
+                next_tick = min(next_tick, due)
+                if now >= due:
+                    all_at_once = waiting is self._producers and len(times) <= _FEW_PRODUCERS
+                    _release(waiting, now if all_at_once else now - _NEARLY * interval)
+        return next_tick if next_tick > now else 0
 
-    def _release(self, since: float) -> None:
-        for holder in list(self._waiting):
-            if self._waiting.get(holder, 0) > since:
-                break
-            self._waiting.pop(holder, None)  # first, so that later text is scheduled anew
-            holder.pass_on()
+
+def _release(waiting: dict[Holder, float], since: float) -> None:
+    for holder in list(waiting):
+        if waiting.get(holder, 0) > since:
+            break
+        waiting.pop(holder, None)  # first, so that later text is scheduled anew
+        holder.pass_on()

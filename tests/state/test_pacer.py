@@ -10,12 +10,13 @@ from resumable_sync import _pacer
 class Stream:
     def __init__(self, process):
         self.process, self.waiting, self.delays, self.batches = process, [], [], 0
+        self.passed_at = 0.0
 
     def pass_on(self):
         self.delays += [self.process.now - made for made in self.waiting]
         self.process.pacer.chunks += len(self.waiting)
         self.process.ticks[self.process.now] = self.process.ticks.get(self.process.now, 0) + 1
-        self.waiting, self.batches = [], self.batches + 1
+        self.waiting, self.batches, self.passed_at = [], self.batches + 1, self.process.now
 
 
 class Process:
@@ -39,13 +40,13 @@ class Process:
             self.due = self.step()
         self.now = until
 
-    def chat(self, count, seconds, rate=50):
+    def chat(self, count, seconds, rate=50, feeds=False):
         streams, began, self.ticks = [Stream(self) for _ in range(count)], self.now, {}
         for n in range(int(seconds * rate * count)):
             self.pass_time(began + n / rate / count)
             (stream := streams[n % count]).waiting.append(self.now)
             if len(stream.waiting) == 1:
-                self.pacer.schedule(stream)
+                self.pacer.schedule(stream, stream.passed_at if feeds else None)
         return streams
 
 
@@ -68,7 +69,21 @@ def test_a_busy_process_gathers_text_for_a_bounded_time_in_bounded_ticks(process
     streams = process.chat(count, 1, rate)
     assert 0.03 < longest_delay(streams) < 0.05
     assert sum(stream.batches for stream in streams) < count * rate / 2
-    assert max(process.ticks.values()) <= 200
+    assert max(process.ticks.values()) <= 300
+
+
+def test_a_few_hundred_producers_share_one_round_trip(process):
+    process.chat(200, 0.3)
+    process.chat(200, 1)
+    assert len(process.ticks) < 30
+
+
+@pytest.mark.parametrize("count", [100, 200, 1000])
+def test_readers_are_not_woken_early_for_the_sake_of_another_stream(process, count):
+    process.chat(count, 0.3, feeds=True)
+    streams = process.chat(count, 2, feeds=True)
+    assert longest_delay(streams) < 0.05
+    assert sum(len(stream.delays) for stream in streams) > 2.8 * sum(stream.batches for stream in streams)
 
 
 def test_a_crowd_waits_longer_but_not_for_ever(process):
