@@ -12,7 +12,7 @@ Format = Literal["events", "json", "framed", "ai-sdk", "openai", "ag-ui", "raw"]
 END_MARK = ".end"  # added to the cursor in the id of the last event
 
 _LINE_END = re.compile(r"\r\n?|\n")
-_EVENT_END = re.compile(r"(?:\r\n|\r(?!\n)|\n)(\r\n?|\n)")  # the group is the blank line
+_EVENT_END = re.compile(r"((?:\r\n|\r(?!\n)|\n)(?:\r\n?|\n))")
 
 
 def sse(data: object, *, event: str | None = None) -> str:
@@ -47,12 +47,11 @@ class Encoder:
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         """`end` is the offset after the last chunk."""
-        if len(chunks) == 1:
-            return f"data: {self._data(chunks[0])}\nid: {life}.{end}\n\n"
-        offset = end - sum(map(len, chunks))
-        return "".join(
-            [f"data: {self._data(c)}\nid: {life}.{(offset := offset + len(c))}\n\n" for c in chunks]
-        )
+        offset, data, events = end - len("".join(chunks)), self._data, []
+        for chunk in chunks:
+            offset += len(chunk)
+            events.append(f"data: {data(chunk)}\nid: {life}.{offset}\n\n")
+        return "".join(events)
 
     def rendered(self, text: str, life: str, end: int) -> str:
         """`text` stands for the chunk that ends at `end`."""
@@ -90,26 +89,23 @@ class _Framed(Encoder):
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         new = "".join(chunks)
-        if (
-            not self._edge
-            and new.startswith("data")
-            and new.find("\n") == len(new) - 2
-            and new[-1] == "\n"
-            and "\r" not in new
-        ):
-            return f"{new[:-1]}{self._id_line(life, end)}\n"  # one whole event, as most sources yield
         if end == len(new):
             new = new.removeprefix("\ufeff")  # allowed only at the very start, where our comment now stands
         text = self._edge + new
-        base, at, out = end - len(text), 0, list[str]()
-        for match in _EVENT_END.finditer(text):
-            out.append(
-                self._event("".join([*self._held, text[at : match.start()]]), life, base + match.end())
-            )
-            at, self._held = match.end(), []
-        if at < len(text) - 2:
-            self._held.append(text[at:-2])
-        self._edge = text[max(at, len(text) - 2) :]
+        offset, held, out = end - len(text), self._held, []
+        # Most sources end their lines with "\n" alone, and the pattern is slow.
+        parts = _EVENT_END.split(text) if "\r" in text else None
+        events = parts[::2] if parts else text.split("\n\n")
+        rest = events.pop()
+        for n, event in enumerate(events):
+            offset += len(event) + (len(parts[2 * n + 1]) if parts else 2)
+            if held:
+                event = "".join([*held, event])
+                held.clear()
+            out.append(self._event(event, life, offset))
+        if len(rest) > 2:
+            held.append(rest[:-2])
+        self._edge = rest[-2:]
         return "".join(out)
 
     def rendered(self, text: str, life: str, end: int) -> str:
@@ -122,7 +118,7 @@ class _Framed(Encoder):
         return f"{self._last_event(state, life, offset)}{super().end(state, life, offset, message)}"
 
     def _event(self, text: str, life: str, offset: int) -> str:
-        if text.startswith("data") and "\n" not in text and "\r" not in text:
+        if text.startswith(("data:", "event:")) and "\nid" not in text and "\r" not in text:
             return f"{text}\n{self._id_line(life, offset)}\n"
         # A client that was cut off after an id of the source's would send that one back.
         lines = [line for line in _LINE_END.split(text) if line and line.partition(":")[0] != "id"]
@@ -136,7 +132,7 @@ class _Framed(Encoder):
 
     def _last_event(self, state: StreamState, life: str, offset: int) -> str:
         """A finished source may leave out its last blank line. Half an event of any other is dropped."""
-        rest = "".join([*self._held, self._edge])
+        rest = "".join([*self._held, self._edge]).removesuffix("\n")
         return self._event(rest, life, offset) if state is StreamState.DONE else ""
 
 
