@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
 _TIME_SLICE = 0.002
@@ -22,7 +21,7 @@ _GREENLETS_ONLY = (
 _parked: list[object] = []
 
 
-def short_lock() -> AbstractContextManager[object]:
+def short_lock() -> _thread.RLock:
     """A lock for a section that never blocks, logs or calls users' code.
 
     Greenlets cannot interleave in such a section, so a native lock is right before and after

@@ -51,6 +51,7 @@ class Producer:
         self._message: str | None = None  # of a PublicError
         self._outbox = outbox
         self._services = services
+        self._runtime = services.runtime
         self._queued = False  # the outbox knows that there is text to send
         self._flushed = False
         self._check_at = 0.0
@@ -63,19 +64,20 @@ class Producer:
         self._progress = Condition(services.runtime)
         self._lock = short_lock()
 
-    def add(self, chunks: Iterable[str | None], *, may_wait: bool = True) -> bool:
+    def add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
-        feed, state, lock, clock = self.feed, self.state, self._lock, time.monotonic
-        runtime = self._services.runtime
+        feed, state = self.feed, self.state
+        lock, runtime = self._lock, self._runtime
         for chunk in chunks:
-            if (now := clock()) > self._check_at:
+            if (now := time.monotonic()) > self._check_at:
                 if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
                     return False
                 self.active, self._check_at = True, now + _CHECK_INTERVAL
             if type(chunk) is not str:
                 chunk = _plain(chunk)
             if chunk:
-                with lock:  # against `stop`: what a reader here is shown must be sent too
+                try:  # `with` costs twice as much. Inside `try`, a signal handler cannot leave the lock held.
+                    lock.acquire()  # against `stop`: what a reader here is shown must be sent too
                     if state.ending:
                         return False
                     end = feed.end + len(chunk)
@@ -84,6 +86,11 @@ class Producer:
                         # In this order, a signal handler that raises cannot come between the two.
                         feed.end = end
                         feed.tail.append(chunk)
+                finally:
+                    try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this loop)
+                        lock.release()
+                    except RuntimeError:  # a signal handler raised during the wait for it
+                        pass
                 if full and not self._segment_begun(end, may_wait):
                     return False
                 if feed.awaited:
@@ -299,7 +306,7 @@ class Producer:
 
     def has_room(self) -> bool:
         state, segments = self.state, self.feed.segments
-        if state.ending or state.mode is Mode.FORGOTTEN or not self._services.runtime.alive:
+        if state.ending or state.mode is Mode.FORGOTTEN or not self._runtime.alive:
             return True
         if self._outbox.short_of_memory(self):
             return False

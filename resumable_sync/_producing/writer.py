@@ -21,6 +21,8 @@ class StreamWriter(io.TextIOBase):
     dropped without that, or `close`, ends it as `LOST`.
     """
 
+    __slots__ = ("_closed", "_producer", "_services")  # which are quicker to reach on a file object
+
     encoding = "utf-8"
     errors = "strict"
     mode = "w"

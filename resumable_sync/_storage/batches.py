@@ -20,11 +20,10 @@ SEPARATOR = "\x1f"
 
 def encode(life: str, start: int, chunks: list[str], part: bool = False) -> tuple[bytes, int, int]:
     """The batch, its end offset, and its length in UTF-16 units."""
-    body = SEPARATOR.join(chunks)
-    separators = len(chunks) - 1
-    end = start + len(body) - separators
-    units = end - start if body.isascii() else utf16_length(body) - separators
-    if body.count(SEPARATOR) == separators:
+    text = "".join(chunks)
+    end, units = start + len(text), utf16_length(text)
+    if SEPARATOR not in text:
+        body = SEPARATOR.join(chunks)
         try:
             return f"{life} {start} {end} {PLAIN_PART if part else PLAIN} {body}".encode(), end, units
         except UnicodeEncodeError:
