@@ -50,6 +50,7 @@ class Runtime:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.pace_at = math.inf
+        self.unforked_until = 0.0  # a look at the pid holds for a moment, since a fork takes time
         self._allocate = threading.Lock
 
     @property
@@ -129,7 +130,7 @@ class _GeventRuntime(Runtime):
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
-        self.pace_at, self._caller = 0.0, 0
+        self.pace_at, self._caller, self._hub_overdue = 0.0, 0, False
         pid = self.pid
 
         class Greenlet(gevent.Greenlet):  # type: ignore[type-arg]
@@ -161,14 +162,15 @@ class _GeventRuntime(Runtime):
         if self.native_thread() != self.home:
             return
         caller = id(self.gevent.getcurrent())
-        if self.pace_at and caller == self._caller:  # a whole slice, and the hub has not run
+        if self._hub_overdue and caller == self._caller:  # a whole slice, and the hub has not run
             self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
-        if not self.pace_at:
+        if not self._hub_overdue:
+            self._hub_overdue = True
             self.hub.loop.run_callback(self._hub_ran)
         self._caller, self.pace_at = caller, time.monotonic() + _TIME_SLICE
 
     def _hub_ran(self) -> None:
-        self.pace_at = 0.0
+        self._hub_overdue = False
 
     def check_thread(self) -> None:
         if self.native_thread() != self.home:

@@ -54,7 +54,6 @@ class Producer:
         self._runtime = services.runtime
         self._queued = False  # the outbox knows that there is text to send
         self._flushed = False
-        self._check_at = 0.0
         self._room_until = min(self.feed.full_at, services.options.max_stream_size)
         self._when_settled: list[Callable[[], object]] | None = []
         self._when_stopped: list[Callable[[], object]] | None = []
@@ -69,10 +68,11 @@ class Producer:
         feed, state = self.feed, self.state
         lock, runtime = self._lock, self._runtime
         for chunk in chunks:
-            if (now := time.monotonic()) > self._check_at:
+            if (now := time.monotonic()) > runtime.unforked_until:
                 if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
                     return False
-                self.active, self._check_at = True, now + _CHECK_INTERVAL
+                runtime.unforked_until = now + _CHECK_INTERVAL
+            self.active = True
             if type(chunk) is not str:
                 chunk = _plain(chunk)
             if chunk:

@@ -35,7 +35,7 @@ def unavailable(error: Exception, driver: Any) -> Unavailable:
 
 def send(connection: Any, commands: Iterable[tuple[Any, ...]]) -> None:
     """In few writes: beside a thread that computes, each write costs a turn at the interpreter's lock."""
-    data = b"".join(map(hiredis.pack_command, commands))
+    data = memoryview(b"".join(map(hiredis.pack_command, commands)))
     connection.send_packed_command([data[at : at + _WRITE_SIZE] for at in range(0, len(data), _WRITE_SIZE)])
 
 
