@@ -98,6 +98,9 @@ class StreamRestarted(StreamInterrupted):
     _summary = "was restarted with new text"
 
 
+_LONGEST_MESSAGE = 1000
+
+
 class PublicError(Exception):
     """For a source to raise. Unlike any other exception's, its message is stored and shown to every reader.
 
@@ -107,7 +110,7 @@ class PublicError(Exception):
     def __init__(self, message: str) -> None:
         if not isinstance(message, str) and not hasattr(message, "encode"):  # Django's lazy text has it
             raise TypeError(f"a PublicError's message must be a str, not {type(message).__name__}")
-        self.message = str(message)[:1000]
+        self.message = str(message)[:_LONGEST_MESSAGE]
         super().__init__(self.message)
 
 
@@ -115,5 +118,5 @@ def message_of(error: BaseException | None) -> str | None:
     """What readers may be told of an exception. A subclass may have set `message` in its own way, or not."""
     if isinstance(error, PublicError):
         with suppress(Exception):
-            return str(getattr(error, "message", error))[:1000]
+            return str(getattr(error, "message", error))[:_LONGEST_MESSAGE]
     return None

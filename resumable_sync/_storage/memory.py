@@ -15,10 +15,12 @@ def require_fakeredis() -> None:
 def open_memory(url: str, user: object) -> Any:
     import fakeredis
 
-    new = fakeredis.FakeServer()
-    # The first connection makes the database, with no lock: two at once could each get their own.
-    fakeredis.FakeRedis(server=new).ping()
-    server, users = _servers.setdefault((os.getpid(), url), (new, set()))
+    if not (entry := _servers.get(key := (os.getpid(), url))):
+        new = fakeredis.FakeServer()
+        # The first connection makes the database, with no lock: two at once could each get their own.
+        fakeredis.FakeRedis(server=new).ping()
+        entry = _servers.setdefault(key, (new, set()))
+    server, users = entry
     users.add(user)
     return fakeredis.FakeRedis(server=server)
 

@@ -1,6 +1,5 @@
 """One connection and its thread. Jobs that wait at the same time share a round trip, and often a script."""
 
-import math
 import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -13,14 +12,15 @@ if TYPE_CHECKING:
     from .client import Client
 
 _ROUND_BYTES = 2**20
-_ROUND_READS = 256
+_ROUND_RUN_BYTES = 256  # what a run counts as in a round, beyond its text
+_ROUND_READS = 256  # since their replies are large
 # A caller has much to do after a claim or a read. If Redis is near, dozens of them are quicker in several
 # rounds: Redis works on one while the callers of the last one run. A crowd would wait too long for its turn.
 _NEAR = 0.01  # for a round trip
 _NEAR_ROUND_CALLS = 16
-_CROWD = 128
+_CROWD_OF_CALLS = 128
 _COMMAND_BYTES = 480_000
-_RUN_BYTES = _COMMAND_BYTES // 256  # what a run counts as beyond its text, since a script blocks Redis
+_COMMAND_RUN_BYTES = _COMMAND_BYTES // 256  # a run counts as more there, since a script blocks Redis
 _TICK = 0.25
 _LINGER = 5
 
@@ -75,36 +75,36 @@ class Sender:
         groups: _Groups = {}
         failure = None
         try:
-            self._take(groups, _ROUND_BYTES)
+            self._take(groups)
             if groups:
                 self._exchange(groups)
         except Unavailable as error:
             failure = error
             # Whoever queued meanwhile shares the verdict, or a crowd would wait out a timeout each.
-            self._take(groups, math.inf)
+            self._take(groups, everything=True)
             self._client.note_failure(self._address, error)
         finally:  # also after an exception of our own, no job may be left waiting
             for jobs, _ in groups.values():
                 for job in jobs:
                     job.fail(failure or Unavailable("the sender failed"))
 
-    def _take(self, groups: _Groups, size: float) -> None:
+    def _take(self, groups: _Groups, *, everything: bool = False) -> None:
         by_slot = self._client.by_slot
-        in_parts = self._near and len(self._urgent) < _CROWD
-        read_size = _ROUND_BYTES // (_NEAR_ROUND_CALLS if in_parts else _ROUND_READS)
-        claim_size = read_size if in_parts else 256
+        in_parts = self._near and len(self._urgent) < _CROWD_OF_CALLS
         for queue in (self._urgent, self._ordinary):
-            room = size  # for each, so that a crowd of claims cannot starve text
-            while queue and room > 0:
+            room = _ROUND_BYTES  # for each, so that a crowd of claims cannot starve text
+            calls = _NEAR_ROUND_CALLS if in_parts else _ROUND_READS
+            while queue and (everything or (room > 0 and calls)):
                 job = queue.popleft()
                 if runs := job.prepare():
                     kind = job.script, job.keys.slot if by_slot else 0, job.route
                     group = groups.get(kind) or groups.setdefault(kind, (deque(), deque()))
                     group[0].append(job)
                     group[1].append(runs)
-                    room -= read_size if job.script.bulky else claim_size if job.script is CLAIM else 256
+                    if job.script.bulky or (in_parts and job.script is CLAIM):
+                        calls -= 1
                     for run in runs:
-                        room -= len(run[-1])
+                        room -= len(run[-1]) + _ROUND_RUN_BYTES
 
     def _exchange(self, groups: _Groups) -> None:
         """Takes each job out of its group once it has its answers."""
@@ -140,7 +140,7 @@ class Sender:
             for job, runs in zip(jobs, all_runs, strict=True):
                 _, sentinel, log, _ = job.keys
                 for run in runs:
-                    size = len(run[-1]) + 2 * len(log) + _RUN_BYTES
+                    size = len(run[-1]) + 2 * len(log) + _COMMAND_RUN_BYTES
                     if size > room:
                         commands.append(command := Command(script, [], self._client.first_args[:], route))
                         room = _COMMAND_BYTES if script.shared else 0

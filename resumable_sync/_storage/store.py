@@ -106,17 +106,26 @@ class Request:
         self.done(error)
 
 
-class _Call(Request):
-    """A request that a caller waits for."""
+class _Call:
+    """A job that a caller waits for. Its `answer` is the script's, or an `Unavailable`."""
+
+    route = Route()
 
     def __init__(self, script: Script, keys: Keys, args: tuple[bytes, ...], wakeup: Wakeup) -> None:
-        self.script, self.keys, self.runs, self.wakeup = script, keys, (args,), wakeup
+        self.script, self.keys, self.wakeup = script, keys, wakeup
+        self.runs: Runs = (args,)
         self.began = time.monotonic()
         self.answer: Any = None
 
-    def done(self, answer: Any) -> None:
-        self.answer = answer
+    def prepare(self) -> Runs:
+        return self.runs
+
+    def receive(self, answers: list[Any]) -> None:
+        self.answer = answers[0]
         self.wakeup.set()
+
+    def fail(self, error: Unavailable) -> None:
+        self.receive([error])
 
 
 class Store:

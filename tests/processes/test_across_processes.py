@@ -222,3 +222,38 @@ def test_a_first_use_while_the_interpreter_exits_works(child, where):
         ThreadPoolExecutor().submit(job)
     """
     assert child(code).hear() == ["a"]
+
+
+def test_a_signal_handler_that_raises_while_a_write_waits_for_another_thread_loses_nothing(child, connect):
+    code = """
+        import signal
+        class Interrupted(Exception):
+            pass
+
+        def interrupt(number, frame):
+            if frame.f_code.co_name == "add" and not raised.is_set():
+                raised.set()
+                raise Interrupted
+
+        def hold_and_signal():
+            with writer._producer._lock:
+                held.set()
+                while not left.wait(0.01):
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+        held, raised, left = threading.Event(), threading.Event(), threading.Event()
+        signal.signal(signal.SIGUSR1, interrupt)
+        with connect().writer("s") as writer:
+            writer.write("a")
+            threading.Thread(target=hold_and_signal).start()
+            held.wait()
+            try:
+                writer.write("b")
+            except Exception as error:
+                left.set()
+                outcome = type(error).__name__
+            writer.write("c")
+        say(outcome)
+    """
+    assert child(code).hear() == "Interrupted"
+    assert "".join(connect().resume_existing_stream("s")) == "ac"
