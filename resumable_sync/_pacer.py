@@ -76,7 +76,8 @@ class Pacer:
             if times := list(waiting.values()):
                 due = times[0] + interval
                 if len(times) >= _TICK_SIZE:
-                    due = min(due, times[_TICK_SIZE - 1] + _NEARLY * interval)
+                    # Threads may have added their times out of order.
+                    due = min(due, max(times[0], times[_TICK_SIZE - 1]) + _NEARLY * interval)
                 next_tick = min(next_tick, due)
                 if now >= due:
                     all_at_once = waiting is self._producers and len(times) <= _FEW_PRODUCERS

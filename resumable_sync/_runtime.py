@@ -49,8 +49,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.pace_at = math.inf
-        self.unforked_until = 0.0  # a look at the pid holds for a moment, since a fork takes time
+        self.checked_at = -math.inf  # when a producer last looked for a fork
         self._allocate = threading.Lock
 
     @property
@@ -68,8 +67,9 @@ class Runtime:
     def wakeup(self) -> Wakeup:
         return _ThreadWakeup(self._allocate())
 
-    def pace(self) -> None:
-        """Give others their turn. A loop that may never block calls this once the time is past `pace_at`."""
+    def pace(self, now: float) -> bool:
+        """For a loop that may never block: gives others their turn. False if the process forked meanwhile."""
+        return True
 
     def check_thread(self) -> None:
         """Raise unless the calling thread may use this runtime's connections."""
@@ -130,7 +130,7 @@ class _GeventRuntime(Runtime):
         self.new_waiter: Any = gevent.hub.Waiter
         self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
-        self.pace_at, self._caller, self._hub_overdue = 0.0, 0, False
+        self._paced_at, self._caller, self._hub_overdue = -math.inf, 0, False
         pid = self.pid
 
         class Greenlet(gevent.Greenlet):  # type: ignore[type-arg]
@@ -158,16 +158,18 @@ class _GeventRuntime(Runtime):
     def wakeup(self) -> Wakeup:
         return _GreenWakeup(self)
 
-    def pace(self) -> None:
-        if self.native_thread() != self.home:
-            return
+    def pace(self, now: float) -> bool:
+        # A clock that a test had frozen may have been far ahead.
+        if abs(now - self._paced_at) < _TIME_SLICE or self.native_thread() != self.home:
+            return True
         caller = id(self.gevent.getcurrent())
         if self._hub_overdue and caller == self._caller:  # a whole slice, and the hub has not run
             self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
         if not self._hub_overdue:
             self._hub_overdue = True
             self.hub.loop.run_callback(self._hub_ran)
-        self._caller, self.pace_at = caller, time.monotonic() + _TIME_SLICE
+        self._caller, self._paced_at = caller, time.monotonic()
+        return self.alive
 
     def _hub_ran(self) -> None:
         self._hub_overdue = False

@@ -68,10 +68,11 @@ class Producer:
         feed, state = self.feed, self.state
         lock, runtime = self._lock, self._runtime
         for chunk in chunks:
-            if (now := time.monotonic()) > runtime.unforked_until:
+            now = time.monotonic()
+            if check_due := not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL:
                 if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
                     return False
-                runtime.unforked_until = now + _CHECK_INTERVAL
+                runtime.checked_at = now
             self.active = True
             if type(chunk) is not str:
                 chunk = _plain(chunk)
@@ -101,8 +102,8 @@ class Producer:
                     self._outbox.schedule(self, soon=state.followed)
             elif state.ending:
                 return False
-            if now > runtime.pace_at:
-                runtime.pace()
+            if check_due and not runtime.pace(now):  # last, so that the chunk goes before the source computes
+                return False
         return True
 
     def flush(self) -> None:
@@ -302,7 +303,7 @@ class Producer:
             self.send()
         while may_wait and not self._progress.wait_for(self.has_room, 0.25):
             pass
-        return True
+        return self._runtime.alive
 
     def has_room(self) -> bool:
         state, segments = self.state, self.feed.segments

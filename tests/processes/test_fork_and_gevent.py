@@ -72,6 +72,50 @@ def test_a_forked_child_works_and_leaves_the_parents_streams_alone(child, connec
     assert connect().has_existing_stream("parent") == "done"
 
 
+@pytest.mark.parametrize(
+    ("size", "steps"), [(1, 0), (1, 1), (2_000_000, 1)], ids=["not begun", "giving way", "waiting for Redis"]
+)
+def test_a_source_that_the_library_holds_up_does_not_go_on_in_a_forked_child(child, size, steps):
+    code = f"""
+        import gevent
+        def source():
+            while not (enough or os.getpid() != parent):
+                taken.append(os.getpid())
+                yield "x" * {size}
+            taken.append(os.getpid())
+
+        parent, taken, enough = os.getpid(), [], False
+        reader = connect().resumable_stream("s", source)
+        while len(taken) < {steps}:
+            gevent.sleep(0)
+        if os.fork() == 0:
+            gevent.sleep(0.5)
+            say(taken.count(os.getpid()))
+            os._exit(0)
+        enough = True
+        say(len("".join(reader)) == {size} * (len(taken) - 1))
+        os.wait()
+    """
+    script = child(code, "gevent")
+    assert sorted(repr(script.hear()) for _ in range(2)) == ["0", "True"]
+
+
+def test_a_clock_that_a_test_had_frozen_leaves_sources_giving_way(child):
+    code = """
+        import gevent
+        from unittest import mock
+        with connect().writer("s") as writer:
+            with mock.patch("time.monotonic", return_value=time.monotonic() + 1e9):
+                writer.write("x")
+            gevent.sleep(0.001)
+            other = gevent.spawn(int)
+            while not other.ready():
+                writer.write("")
+        say("it ran")
+    """
+    assert child(code, "gevent").hear() == "it ran"
+
+
 @pytest.mark.parametrize("chunk", ["x", ""])
 def test_a_source_that_never_blocks_starves_neither_greenlets_nor_leases(child, chunk):
     code = f"""

@@ -109,3 +109,14 @@ def test_text_that_comes_seldom_does_not_wait_in_a_busy_process(process):
 def test_without_a_thread_nothing_waits(process):
     process.has_threads = False
     assert longest_delay(process.chat(300, 0.5)) == 0
+
+
+def test_a_thread_that_schedules_late_does_not_make_the_pacer_spin(process):
+    process.chat(200, 1)
+    process.pass_time(process.now + 0.05)
+    for _ in range(_pacer._TICK_SIZE - 1):
+        process.pacer.schedule(Stream(process), process.now)
+    process.now -= 0.03  # it read the clock before the others did
+    process.pacer.schedule(Stream(process), process.now)
+    process.now += 0.05
+    assert process.step() > process.now
