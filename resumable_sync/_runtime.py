@@ -49,7 +49,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.checked_at = -math.inf  # when a producer last looked for a fork
+        self.checked_at = -math.inf  # when a producer last looked for a fork, and gave others their turn
         self._allocate = threading.Lock
 
     @property
@@ -67,9 +67,8 @@ class Runtime:
     def wakeup(self) -> Wakeup:
         return _ThreadWakeup(self._allocate())
 
-    def pace(self, now: float) -> bool:
-        """For a loop that may never block: gives others their turn. False if the process forked meanwhile."""
-        return True
+    def pace(self, now: float) -> None:
+        """Give others their turn, if it is time to. For a loop that may never block."""
 
     def check_thread(self) -> None:
         """Raise unless the calling thread may use this runtime's connections."""
@@ -158,18 +157,28 @@ class _GeventRuntime(Runtime):
     def wakeup(self) -> Wakeup:
         return _GreenWakeup(self)
 
-    def pace(self, now: float) -> bool:
+    def pace(self, now: float) -> None:
         # A clock that a test had frozen may have been far ahead.
         if abs(now - self._paced_at) < _TIME_SLICE or self.native_thread() != self.home:
-            return True
+            return
         caller = id(self.gevent.getcurrent())
         if self._hub_overdue and caller == self._caller:  # a whole slice, and the hub has not run
             self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
+            self.park_if_forked()
         if not self._hub_overdue:
             self._hub_overdue = True
             self.hub.loop.run_callback(self._hub_ran)
         self._caller, self._paced_at = caller, time.monotonic()
-        return self.alive
+
+    def park_if_forked(self) -> None:
+        """Called after a wait. Greenlets outlive a fork, and a source or callback must not run twice."""
+        if type(self.gevent.getcurrent()) is self._greenlet and not self.alive:
+            self.park()
+
+    def park(self) -> NoReturn:
+        _parked.append(self.gevent.getcurrent())
+        while True:
+            self.hub.switch()
 
     def _hub_ran(self) -> None:
         self._hub_overdue = False
@@ -223,6 +232,7 @@ class _GreenWakeup:
             finally:  # after a timeout, a late switch leaves a value that would end every later wait
                 self._waiting = False
                 self._waiter.clear()
+            runtime.park_if_forked()
 
     def _time_out(self) -> None:
         self.close()
@@ -273,6 +283,8 @@ class ThreadGroup:
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
         def job() -> None:
+            if not self._runtime.alive:  # a greenlet that had not begun when its process forked
+                self._runtime.park()
             try:
                 work()
             finally:

@@ -69,10 +69,9 @@ class Producer:
         lock, runtime = self._lock, self._runtime
         for chunk in chunks:
             now = time.monotonic()
-            if check_due := not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL:
-                if getpid() != runtime.pid:  # before the lock, which a thread of the parent may have held
-                    return False
-                runtime.checked_at = now
+            check_due = not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL
+            if check_due and getpid() != runtime.pid:
+                return False  # before the lock, which a thread of the parent may have held
             self.active = True
             if type(chunk) is not str:
                 chunk = _plain(chunk)
@@ -102,8 +101,9 @@ class Producer:
                     self._outbox.schedule(self, soon=state.followed)
             elif state.ending:
                 return False
-            if check_due and not runtime.pace(now):  # last, so that the chunk goes before the source computes
-                return False
+            if check_due:  # last, so that the chunk is passed on before the source computes the next
+                runtime.checked_at = now
+                runtime.pace(now)
         return True
 
     def flush(self) -> None:
@@ -303,7 +303,7 @@ class Producer:
             self.send()
         while may_wait and not self._progress.wait_for(self.has_room, 0.25):
             pass
-        return self._runtime.alive
+        return True
 
     def has_room(self) -> bool:
         state, segments = self.state, self.feed.segments

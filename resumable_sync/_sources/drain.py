@@ -21,8 +21,6 @@ def drain(services: Services, producer: Producer, make_stream: Source, surroundi
 def _drain_and_end(
     services: Services, producer: Producer, make_stream: Source, surroundings: Surroundings
 ) -> None:
-    if not services.runtime.alive:  # a greenlet that had not begun when its process forked
-        services.runtime.park()
     if producer.state.ending:
         return discard(make_stream)
     running.set(CurrentStream(services, producer, surroundings))

@@ -100,6 +100,79 @@ def test_a_source_that_the_library_holds_up_does_not_go_on_in_a_forked_child(chi
     assert sorted(repr(script.hear()) for _ in range(2)) == ["0", "True"]
 
 
+@pytest.mark.parametrize(
+    "wait", ["log.write('x' * 2_000_000)", "log.write('')", "next(upstream)", "context.info('log')"]
+)
+def test_a_source_that_waits_in_a_call_neither_goes_on_nor_unwinds_in_a_forked_child(child, wait):
+    code = f"""
+        import gevent
+        def source():
+            try:
+                while not enough:
+                    ran_in.append(os.getpid())
+                    {wait}
+                yield "a"
+            finally:
+                ran_in.append(os.getpid())
+
+        context, ran_in, enough = connect(redis_timeout=1), [], False
+        with context.writer("log") as log, context.writer("other") as other:
+            upstream = context.resume_existing_stream("other")
+            reader = context.resumable_stream("s", source)
+            while not ran_in:
+                gevent.sleep(0)
+            other.write("x")
+            if (pid := os.fork()) == 0:
+                gevent.sleep({5.5 if "info" in wait else 0.5})  # as long as the wait can last
+                say(ran_in.count(os.getpid()))
+                os._exit(0)
+            enough = True
+            os.waitpid(pid, 0)  # which, unlike `wait`, lets other greenlets run
+            say(list(reader))
+    """
+    script = child(code, "gevent")
+    assert [script.hear(), script.hear()] == [0, ["a"]]
+
+
+def test_a_callback_that_is_due_at_a_fork_runs_only_in_the_parent(child):
+    code = """
+        import gevent
+        ran_in = []
+        with connect().writer("s") as writer:
+            writer.on_stop(lambda: ran_in.append(os.getpid()))
+            writer._producer.pass_limit("a stop that gives the hub no turn")
+            pid = os.fork()
+            gevent.sleep(0.1)
+            if pid == 0:
+                say(ran_in)
+                os._exit(0)
+        os.wait()
+        say(ran_in == [os.getpid()])
+    """
+    script = child(code, "gevent")
+    assert [script.hear(), script.hear()] == [[], True]
+
+
+def test_a_source_whose_own_writes_are_refused_still_gives_way(child):
+    code = """
+        import gevent
+        def source():
+            other = gevent.spawn(int)
+            for _ in range(5000):
+                sum(range(10_000))
+                try:
+                    log.write("x")
+                except ValueError:
+                    yield ""
+            yield str(other.ready())
+
+        context = connect()
+        (log := context.writer("log")).close()
+        say(list(context.resumable_stream("s", source)))
+    """
+    assert child(code, "gevent").hear() == ["True"]
+
+
 def test_a_clock_that_a_test_had_frozen_leaves_sources_giving_way(child):
     code = """
         import gevent
