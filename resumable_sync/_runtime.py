@@ -76,6 +76,9 @@ class Runtime:
     def pass_on_exit(self, error: BaseException) -> None:
         """Ctrl-C, and a signal handler's exit, land in whichever greenlet runs; they are the program's."""
 
+    def park_if_forked(self) -> None:
+        """Called after a wait. Greenlets outlive a fork, and a source or callback must not run twice."""
+
     def park(self) -> NoReturn:
         """Stop for good without unwinding: the parent process runs the `finally` blocks."""
         _parked.append(wakeup := self.wakeup())
@@ -171,7 +174,6 @@ class _GeventRuntime(Runtime):
         self._caller, self._paced_at = caller, time.monotonic()
 
     def park_if_forked(self) -> None:
-        """Called after a wait. Greenlets outlive a fork, and a source or callback must not run twice."""
         if type(self.gevent.getcurrent()) is self._greenlet and not self.alive:
             self.park()
 
@@ -283,8 +285,7 @@ class ThreadGroup:
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
         def job() -> None:
-            if not self._runtime.alive:  # a greenlet that had not begun when its process forked
-                self._runtime.park()
+            self._runtime.park_if_forked()
             try:
                 work()
             finally:

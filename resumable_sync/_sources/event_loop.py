@@ -16,7 +16,8 @@ from .._producing.producer import Producer
 from .._runtime import Condition, Runtime, current, short_lock
 from .._surroundings import Surroundings
 
-_TIME_SLICE = 0.002
+# Longer than the 5 ms that another thread waits before it demands the GIL: each pause restarts that wait.
+_TIME_SLICE = 0.01
 _ROOM_POLL = 0.002
 
 _loops: dict[Runtime, list[asyncio.AbstractEventLoop]] = {}  # a list is empty while its loop starts

@@ -134,6 +134,22 @@ def test_a_source_that_waits_in_a_call_neither_goes_on_nor_unwinds_in_a_forked_c
     assert [script.hear(), script.hear()] == [0, ["a"]]
 
 
+def test_a_child_that_a_source_forks_can_exit(child):
+    code = """
+        from resumable_sync._storage import sender
+        sender._LINGER = 0
+        def source():
+            while any(thread.name == "resumable-sync-sender" for thread in threading.enumerate()):
+                time.sleep(0.01)
+            if (pid := os.fork()) == 0:
+                sys.exit()  # the stream's end now starts a sender in the child
+            yield str(os.waitpid(pid, 0)[1])
+
+        say(list(connect().resumable_stream("s", source)))
+    """
+    assert child(code).hear() == ["0"]
+
+
 def test_a_callback_that_is_due_at_a_fork_runs_only_in_the_parent(child):
     code = """
         import gevent
@@ -207,6 +223,22 @@ def test_a_source_that_never_blocks_starves_neither_greenlets_nor_leases(child, 
         say([sorted(states), context.cancel("s")])
     """
     assert child(code, "gevent").hear() == [["running"], True]
+
+
+def test_an_async_source_that_never_waits_leaves_the_hub_its_turns(child):
+    code = """
+        async def source():
+            while turns < 200:
+                yield ""
+            yield "a"
+
+        turns = 0
+        reader = connect().resumable_stream("s", source)
+        for turns in range(201):
+            time.sleep(0.001)
+        say(list(reader))
+    """
+    assert child(code, "gevent").hear() == ["a"]
 
 
 def test_a_native_thread_can_write_under_gevent(child):
