@@ -28,6 +28,7 @@ _EXIT_CODES = """exit codes:
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
 _ROWS_A_PAGE = 1000
+_SAVED = {True: "yes", False: "no", None: None}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -107,7 +108,7 @@ def _list(context: ResumableStreamContext, options: argparse.Namespace) -> None:
         for info in streams:
             _print_json(dataclasses.asdict(info))
         return
-    rows, widths = [["STATE", "AGE", "SIZE", "PRODUCER", "ERROR", "ID"]], [0] * 5
+    rows, widths = [["STATE", "AGE", "SIZE", "SAVED", "PRODUCER", "ERROR", "ID"]], [0] * 6
     while rows := rows + [_row(info) for info in islice(streams, _ROWS_A_PAGE)]:
         widths = [max(width, *(len(row[n]) for row in rows)) for n, width in enumerate(widths)]
         for row in rows:
@@ -116,7 +117,8 @@ def _list(context: ResumableStreamContext, options: argparse.Namespace) -> None:
 
 
 def _row(info: StreamInfo) -> list[str]:
-    cells = info.state, _age(info.started_at), _size(info.length), info.producer, info.error, info.stream_id
+    facts = info.state, _age(info.started_at), _size(info.length), _SAVED[info.saved]
+    cells = *facts, info.producer, info.error, info.stream_id
     return [_printable(cell or "-") for cell in cells]
 
 
@@ -127,7 +129,7 @@ def _show(context: ResumableStreamContext, options: argparse.Namespace) -> None:
     fields = dataclasses.asdict(info)
     if "json" in options:
         return _print_json(fields)
-    for name, value in fields.items():
+    for name, value in (fields | {"saved": _SAVED[info.saved]}).items():
         if isinstance(value, datetime):
             value = f"{value.isoformat(' ', 'seconds')} ({_age(value)} ago)"
         print(f"{name:11}", _printable("-" if value is None else str(value)))

@@ -112,10 +112,13 @@ class ResumableStreamContext:
         engine = engine_of(self)
         return engine.store.status(engine.keys(stream_id)).phase.state
 
-    def cancel(self, stream_id: StreamId) -> bool:
-        """Stop the stream from any process, and keep its text. Returns whether it was still going."""
+    def cancel(self, stream_id: StreamId, *, wait: bool = False) -> bool:
+        """Stop the stream from any process, and keep its text. Returns whether it was still going.
+
+        With `wait`, it returns when a reader would see the end, which is after `on_end`.
+        """
         engine = engine_of(self)
-        return engine.cancel(engine.keys(stream_id))
+        return engine.cancel(engine.keys(stream_id), wait=wait)
 
     def reserve(self, stream_id: StreamId, timeout: Seconds = 3600) -> None:
         """Make an unknown id `PENDING`, so that readers wait up to `timeout` seconds for its producer.

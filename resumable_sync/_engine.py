@@ -4,6 +4,7 @@
 one from `engine_of(context)`, and use nothing else that is private to the context.
 """
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,6 +17,8 @@ from ._errors import (
     LimitExceeded,
     StreamCancelled,
     StreamExists,
+    StreamExpired,
+    StreamInterrupted,
     StreamNotFound,
     StreamRestarted,
 )
@@ -28,7 +31,7 @@ from ._monitor import Observer, Report, Stats, logger
 from ._operations import Operations
 from ._options import Options, StreamId, checked_id
 from ._pacer import Pacer
-from ._producing.outbox import CLEANUP_TIME, Outbox
+from ._producing.outbox import Outbox
 from ._producing.producer import Producer
 from ._producing.writer import StreamWriter
 from ._runtime import Runtime
@@ -41,6 +44,9 @@ from ._storage.backends import Backend
 from ._storage.keys import Keys, stream_keys
 from ._storage.store import ClaimMode, Store, Terms, new_token
 from ._surroundings import Surroundings
+
+_CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`
+_PAST_ANY_END = 2**52
 
 
 class Engine:
@@ -129,25 +135,31 @@ class Engine:
         self._announce(claimed)
         return writer
 
-    def reserve(self, keys: Keys, timeout: float) -> None:
-        claim = self.store.claim(keys, "reserve", new_token(), b"", timeout)
+    def reserve(self, keys: Keys, timeout: float, *, again: bool = False) -> None:
+        """With `again`, an earlier reservation gets the new timeout, and a deleted one stays deleted."""
+        claim = self.store.claim(keys, "queue" if again else "reserve", new_token(), b"", timeout)
         if isinstance(claim, Phase):
-            raise StreamExists(keys.stream_id, f"it is {claim.state}")
+            raise StreamExists(keys.stream_id, f"it is {claim.state or claim}")
 
     def fail_reservation(self, keys: Keys, *, timed_out: bool) -> None:
         """Fail the stream if it is pending. With `timed_out`, also if its producer is about to make it so."""
         self.store.claim(keys, "time out" if timed_out else "fail", new_token(), b"", 0)
 
-    def cancel(self, keys: Keys) -> bool:
+    def cancel(self, keys: Keys, *, wait: bool) -> bool:
         producer = self._feeds.local_producer(keys.stream_id)
         try:
-            stopped = self.store.cancel(keys)
+            stopped, life = self.store.cancel(keys)
         except BackendUnavailable:
             if producer is None:
                 raise
-            stopped = False
+            stopped, life = False, ""
         # A producer here can be stopped even when Redis is down or has forgotten it.
-        return bool(producer and producer.stop(Phase.CANCELLED)) or stopped
+        if producer:
+            stopped, life = producer.stop(Phase.CANCELLED) or stopped, life or producer.feed.life
+        if wait and life:
+            with suppress(StreamInterrupted, StreamNotFound, StreamExpired):  # each of them is an end
+                Follower(self._feeds, keys, Position(life, _PAST_ANY_END)).pull()
+        return stopped
 
     def delete(self, keys: Keys) -> None:
         producer = self._outbox.latest.get(keys.stream_id)
@@ -163,6 +175,7 @@ class Engine:
             subscriptions=len(self._feeds.by_channel),
             unsent_characters=sum(producer.feed.end - producer.state.stored for producer in producers),
             redis_down=monitor.redis_down,
+            saving=sum(bool(producer.state.ending) for producer in self._outbox.unsaved()),
             **monitor.counters,
         )
 
@@ -173,26 +186,21 @@ class Engine:
         finally:  # also on a second Ctrl-C
             outbox.abandon()
             outbox.close()
-            # Where a kill or an impatient person is near, `on_end` gets only a moment.
-            hurried = _shutdown.under_gunicorn() or _shutdown.impatient()
-            patience = CLEANUP_TIME if hurried else services.options.lease
-            outbox.emptied.wait_for(
-                lambda: not any(each.state.holding for each in list(outbox.producers.values())), patience
-            )
-            outbox.release_all()
-            outbox.emptied.wait_for(outbox.only_failing, services.options.io_timeout)
+            self._wait_for_saves()
+            outbox.cut_saves()
+            outbox.emptied.wait_for(outbox.only_failing, _within_time_left(services.options.io_timeout))
             outbox.give_up_failing()
-        cleanup_time = CLEANUP_TIME if timeout > 0 or _shutdown.under_gunicorn() else CLEANUP_TIME / 5
-        services.user_threads.wait(outbox.removed_at + cleanup_time - time.monotonic())
+        cleanup_time = _CLEANUP_TIME if timeout > 0 or _shutdown.under_gunicorn() else _CLEANUP_TIME / 5
+        services.user_threads.wait(_within_time_left(outbox.removed_at + cleanup_time - time.monotonic()))
         self._feeds.close()
         self._pacer.close()
         self.store.client.close()
-        services.shared_threads.wait(CLEANUP_TIME)
+        services.shared_threads.wait(_within_time_left(_CLEANUP_TIME))
 
-    def finish_at_exit(self, since: float, limit: float, *, final: bool) -> None:
+    def finish_at_exit(self, since: float, patient: bool, *, final: bool) -> None:
         if not self.services.runtime.alive:
             return
-        timeout = since + min(limit, self.services.options.shutdown_timeout) - time.monotonic()
+        timeout = since + self.services.options.shutdown_timeout - time.monotonic() if patient else 0
         owners = set(self._outbox.producers)
         if owners and owners <= self._waited_for:
             timeout = 0
@@ -203,7 +211,17 @@ class Engine:
             self._wait_for_producers(timeout)
 
     def _wait_for_producers(self, timeout: float) -> None:
-        self._outbox.emptied.wait_for(lambda: not self._outbox.producers, timeout)
+        self._outbox.emptied.wait_for(
+            lambda: not self._outbox.producers, min(timeout, _shutdown.time_left() - _shutdown.SOURCES_MARGIN)
+        )
+
+    def _wait_for_saves(self) -> None:
+        """For as long as the server allows. With no such limit, until no save has finished for a lease."""
+        outbox, finished = self._outbox, -1
+        while finished != outbox.saves.finished:
+            finished, time_left = outbox.saves.finished, _shutdown.time_left() - _shutdown.SAVES_MARGIN
+            patience = self.services.options.lease if math.isinf(time_left) else time_left
+            outbox.emptied.wait_for(lambda: not outbox.unsaved(), patience)
 
     def _follow_instead(self, keys: Keys, refusal: Error | None, last_lines: int | None) -> Follower | None:
         """Follow an id that seemed taken. None means that it was deleted since, and can be claimed."""
@@ -231,7 +249,7 @@ class Engine:
             threads.spawn("source", partial(drain, self.services, producer, source, surroundings))
             if options.on_end:
                 call = partial(call_on_end, options.on_end, producer, surroundings)
-                producer.on_verdict(lambda verdict: threads.spawn_soon(partial(call, verdict)))
+                producer.on_verdict(lambda verdict: self._outbox.saves.submit(partial(call, verdict)))
         except BaseException as error:
             self._withdraw(producer)
             if isinstance(error, RuntimeError):  # out of threads
@@ -270,6 +288,10 @@ class Engine:
             logger.exception("wait_until failed")
 
 
+def _within_time_left(timeout: float) -> float:
+    return min(timeout, _shutdown.time_left() - _shutdown.EXIT_MARGIN)
+
+
 def _terms(options: StreamOptions) -> Terms:
     return Terms(False, options.on_end is not None, options.unwatched_timeout)
 
@@ -278,7 +300,15 @@ def _report(producer: Producer, take_report: Callable[[Report], None]) -> None:
     outcome = producer.state.outcome
     assert outcome
     error = type(producer.cause).__name__ if outcome is Phase.FAILED and producer.cause is not None else None
-    take_report(Report(outcome.as_ending.value, producer.feed.end, producer.first_chunk_at, error))
+    take_report(
+        Report(
+            outcome.as_ending.value,
+            producer.feed.end,
+            producer.first_chunk_at,
+            error,
+            producer.unsaved(outcome),
+        )
+    )
 
 
 def _refusal(keys: Keys, phase: Phase) -> Error:

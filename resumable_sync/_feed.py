@@ -12,6 +12,7 @@ from operator import itemgetter
 
 from ._runtime import Wakeup
 from ._states import Phase
+from ._storage import batches
 from ._storage.batches import BATCH_CHARACTERS
 from ._storage.keys import Keys
 
@@ -19,6 +20,16 @@ SEGMENT_CHUNKS = 2048
 WINDOW_SEGMENTS = 8
 
 _start = itemgetter(0)
+
+Chunks = list[str] | bytes  # as a list, short chunks take over ten times the memory of one packed batch
+
+
+def unpacked(chunks: Chunks) -> list[str]:
+    return chunks if isinstance(chunks, list) else batches.chunks_of(*batches.parse(chunks)[3:])
+
+
+def _packed(chunks: Chunks) -> Chunks:
+    return chunks if isinstance(chunks, bytes) or len(chunks) < 2 else batches.encode("", 0, chunks)[0]
 
 
 class Feed:
@@ -30,27 +41,31 @@ class Feed:
         "end",
         "ending",
         "full_at",
+        "keeps_all",
         "keys",
         "life",
         "logged",
         "message",
         "segments",
         "tail",
+        "unsaved",
         "wakeups",
         "woken_at",
     )
 
-    def __init__(self, keys: Keys, life: str, start: int = 0) -> None:
+    def __init__(self, keys: Keys, life: str, start: int = 0, *, keeps_all: bool = False) -> None:
         self.keys = keys
+        self.keeps_all = keeps_all  # for `on_end`: old segments are packed, and not forgotten
         self.life = life
         self.tail: list[str] = []
-        self.segments: tuple[tuple[int, list[str]], ...] = ((start, self.tail),)
+        self.segments: tuple[tuple[int, Chunks], ...] = ((start, self.tail),)
         self.end = start
         self.full_at = start + BATCH_CHARACTERS
         self.logged = start  # text before this offset is in Redis, if no segment has it
         self.ending: Phase | None = None
         self.cause: BaseException | None = None
         self.message: str | None = None  # of a PublicError
+        self.unsaved = False  # at the ending, an `on_end` had not returned
         self.wakeups: set[Wakeup] = set()
         self.awaited = False  # a reader has looked since the last wake-up was arranged
         self.woken_at = 0.0
@@ -63,13 +78,17 @@ class Feed:
     def start_segment(self, needed_from: int) -> None:
         """Begin a segment, and forget old ones that end before `needed_from`."""
         tail: list[str] = []
-        segments: tuple[tuple[int, list[str]], ...] = (*self.segments, (self.end, tail))
+        segments: tuple[tuple[int, Chunks], ...] = (*self.segments, (self.end, tail))
         stale = max(
             len(segments) - WINDOW_SEGMENTS,
             bisect_right(segments, self.end - WINDOW_SEGMENTS * BATCH_CHARACTERS, key=_start),
         )
         spare = bisect_right(segments, needed_from, key=_start) - 1
-        segments = segments[max(0, min(stale, spare)) :]
+        if not self.keeps_all:
+            segments = segments[max(0, min(stale, spare)) :]
+        elif (old := len(segments) - WINDOW_SEGMENTS - 1) >= 0:
+            start, chunks = segments[old]
+            segments = (*segments[:old], (start, _packed(chunks)), *segments[old + 1 :])
         self.logged = max(self.logged, segments[0][0])
         self.segments, self.tail = segments, tail
         self.full_at = self.end + BATCH_CHARACTERS
@@ -82,11 +101,16 @@ class Feed:
         self.end, self.full_at = offset, offset + BATCH_CHARACTERS
 
     def finish(
-        self, ending: Phase, length: int = 0, cause: BaseException | None = None, message: str | None = None
+        self,
+        ending: Phase,
+        length: int = 0,
+        cause: BaseException | None = None,
+        message: str | None = None,
+        unsaved: bool = False,
     ) -> None:
         if self.ending is None:
             self.logged = max(self.logged, length)
-            self.cause, self.message = cause, message
+            self.cause, self.message, self.unsaved = cause, message, unsaved
             self.ending = ending
             self.wake()
 
@@ -123,7 +147,7 @@ class FeedCursor:
         found = bisect_right(segments, offset, key=_start)
         if not found:
             return []
-        start, chunks = segments[found - 1]
+        start, chunks = segments[found - 1][0], unpacked(segments[found - 1][1])
         seen = chunks[:]
         taken, missing = drop(seen, offset - start)
         if not missing:

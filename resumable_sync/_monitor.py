@@ -4,10 +4,12 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache, partial, wraps
 from typing import NamedTuple
 
-from ._runtime import ThreadGroup, short_lock
+from ._runtime import short_lock
 
 logger = logging.getLogger("resumable_sync")
 
@@ -24,6 +26,7 @@ class Stats:
     subscriptions: int = 0
     unsent_characters: int = 0
     redis_down: bool = False
+    saving: int = 0
     # Counters: how this process's producers ended
     done: int = 0
     failed: int = 0
@@ -31,6 +34,7 @@ class Stats:
     lost: int = 0
     superseded: int = 0
     released: int = 0
+    unsaved: int = 0
     # Counters: trouble
     repairs: int = 0
     reconnects: int = 0
@@ -44,6 +48,7 @@ class Report(NamedTuple):
     length: int
     first_chunk_at: float  # on `time.monotonic`'s clock; 0 if it had none
     error: str | None
+    unsaved: bool
 
 
 # Called with a stream's id as it starts. Gives what its source is to run in, and what takes its report.
@@ -53,9 +58,10 @@ Observer = Callable[[str], tuple[Callable[[], AbstractContextManager[object]], C
 class Monitor:
     """Counts and logs for one context in one process. Any thread may call it, and no call waits."""
 
-    def __init__(self, threads: ThreadGroup) -> None:
-        self._threads = threads
-        self._records: deque[logging.LogRecord] = deque(maxlen=_MOST_WAITING_RECORDS)
+    def __init__(self, spawn_soon: Callable[[Callable[[], object]], None]) -> None:
+        _wrap_loggers()
+        self._spawn_soon = spawn_soon
+        self._records: deque[Callable[[], object]] = deque(maxlen=_MOST_WAITING_RECORDS)
         self._logging = False
         self.counters: Counter[str] = Counter()
         self._failing: set[object] = set()
@@ -74,21 +80,32 @@ class Monitor:
         if not logger.isEnabledFor(level):
             return
         info = (type(error), error, error.__traceback__) if error else None
-        self._records.append(logger.makeRecord(logger.name, level, __file__, 0, message, args, info))
+        self.defer(
+            partial(logger.handle, logger.makeRecord(logger.name, level, __file__, 0, message, args, info))
+        )
+
+    def deferring_logs(self, work: Callable[[], object]) -> None:
+        """Call `work`, and treat whatever any logger is given meanwhile in this thread as `log` would."""
+        _deferring.set(self)
+        work()
+
+    def defer(self, handle_record: Callable[[], object]) -> None:
+        self._records.append(handle_record)
         with self._lock:
             start, self._logging = not self._logging, True
         if start:
-            self._threads.spawn_soon(self._hand_to_handlers)
+            self._spawn_soon(self._hand_to_handlers)
 
     def _hand_to_handlers(self) -> None:
+        _deferring.set(None)  # some builds of Python give a new thread the context of the one that started it
         while True:
             with self._lock:
                 if not self._records:
                     self._logging = False
                     return
-                record = self._records.popleft()
+                handle_record = self._records.popleft()
             with suppress(Exception):  # a broken handler has nowhere to be reported
-                logger.handle(record)
+                handle_record()
 
     def failing(self, worker: object, reason: object) -> None:
         """An outage lasts from the first worker's failure to the last one's recovery."""
@@ -113,3 +130,24 @@ class Monitor:
         with self._lock:
             self._failing.discard(worker)
             return not self._failing
+
+
+_deferring: ContextVar[Monitor | None] = ContextVar("resumable_sync.deferring", default=None)
+
+
+@cache
+def _wrap_loggers() -> None:
+    """redis-py, a credential provider or a user's own client may log on a thread that renews leases.
+
+    That thread must never wait for a handler's lock. A filter would see only one logger's records.
+    """
+    handle = logging.Logger.handle
+
+    @wraps(handle)
+    def handle_or_defer(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if monitor := _deferring.get():
+            monitor.defer(partial(handle, logger, record))
+        else:
+            handle(logger, record)
+
+    logging.Logger.handle = handle_or_defer  # type: ignore[method-assign,assignment]

@@ -21,7 +21,9 @@ class StreamInfo:
     """What Redis knows of a stream. What the release that stored it did not record is None.
 
     `length` counts stored characters. `producer` is `host:pid`. `error` is the class name of the exception
-    that failed it, and `message` that of a `PublicError`.
+    that failed it, and `message` that of a `PublicError`. `saved` is True once `on_end` has returned for
+    this state, and False if it raised, was cut short or died with its process. It is None if there is no
+    `on_end`, or while the call is still to come or running.
     """
 
     stream_id: str
@@ -32,6 +34,7 @@ class StreamInfo:
     producer: str | None
     error: str | None
     message: str | None
+    saved: bool | None = None
 
 
 class Operations:
@@ -153,11 +156,10 @@ class _Listening:
 
 
 def _info(keys: Keys, answer: bytes) -> StreamInfo | None:
-    phase, head, started, ended, producer, error, message = answer.decode().split("\t")
+    phase, head, started, ended, producer, error, message, saved = answer.decode().split("\t")
     if not (state := Phase(phase).state):
         return None
     times = (datetime.fromtimestamp(int(ms) / 1000, UTC) if ms else None for ms in (started, ended))
     length, public = offsets(head.encode())[0], public_message(message)
-    return StreamInfo(
-        keys.stream_id, state, length, next(times), next(times), producer or None, error or None, public
-    )
+    details = producer or None, error or None, public, saved == "1" if saved else None
+    return StreamInfo(keys.stream_id, state, length, next(times), next(times), *details)

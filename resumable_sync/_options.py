@@ -31,6 +31,7 @@ class OptionArguments(TypedDict, total=False):
     batch_interval: Seconds | None
     max_stream_size: int | str
     max_producers: int | str
+    max_on_end_calls: int | str
     wait_until: WaitUntil | None
 
 
@@ -47,6 +48,7 @@ class Options:
     batch_interval: float | None = None
     max_stream_size: int = 64 * 2**20
     max_producers: int = 10_000
+    max_on_end_calls: int = 10
     wait_until: WaitUntil | None = None
 
     @classmethod
@@ -152,5 +154,6 @@ _PARSERS: dict[str, Callable[[str, object], Any]] = {
     "batch_interval": optional_seconds,
     "max_stream_size": count,
     "max_producers": count,
+    "max_on_end_calls": count,
     "wait_until": _callback,
 }

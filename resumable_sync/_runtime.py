@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
@@ -50,6 +49,8 @@ class Runtime:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.checked_at = -math.inf  # when a producer last looked for a fork, and gave others their turn
+        self.event_loop_thread = 0  # the id of the thread that runs async sources, once there is one
+        self.native_thread: Callable[[], int] = _thread.get_ident
         self._allocate = threading.Lock
 
     @property
@@ -69,6 +70,9 @@ class Runtime:
 
     def pace(self, now: float) -> None:
         """Give others their turn, if it is time to. For a loop that may never block."""
+
+    def on_event_loop(self) -> bool:
+        return bool(self.event_loop_thread) and self.native_thread() == self.event_loop_thread
 
     def check_thread(self) -> None:
         """Raise unless the calling thread may use this runtime's connections."""
@@ -130,7 +134,7 @@ class _GeventRuntime(Runtime):
         if not self.hub.main_hub:
             raise RuntimeError(_GREENLETS_ONLY)
         self.new_waiter: Any = gevent.hub.Waiter
-        self.native_thread: Callable[[], int] = gevent.monkey.get_original("_thread", "get_ident")
+        self.native_thread = gevent.monkey.get_original("_thread", "get_ident")
         self.home = self.native_thread()
         self._paced_at, self._caller, self._hub_overdue = -math.inf, 0, False
         pid = self.pid
@@ -281,7 +285,6 @@ class ThreadGroup:
         self._runtime = runtime
         self._jobs: set[object] = set()
         self._finished = Condition(runtime)
-        self._postponed: deque[Callable[[], object]] = deque()
 
     def spawn(self, name: str, work: Callable[[], object]) -> None:
         def job() -> None:
@@ -298,17 +301,6 @@ class ThreadGroup:
         except RuntimeError:  # out of threads
             self._jobs.discard(ticket)
             raise
-
-    def spawn_soon(self, work: Callable[[], object]) -> None:
-        """For users' callbacks. If no thread can be had, `retry_postponed` tries again."""
-        try:
-            self.spawn("callback", work)
-        except RuntimeError:
-            self._postponed.append(work)
-
-    def retry_postponed(self) -> None:
-        for _ in range(len(self._postponed)):
-            self.spawn_soon(self._postponed.popleft())
 
     def wait(self, timeout: float) -> None:
         self._finished.wait_for(lambda: not self._jobs, timeout)

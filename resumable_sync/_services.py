@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from ._monitor import Monitor
 from ._options import Options
@@ -16,8 +18,40 @@ class Services:
         self.runtime = runtime
         self.options = options
         self.shared_threads = ThreadGroup(runtime, shared=True)  # many streams depend on each
-        self.user_threads = ThreadGroup(runtime, shared=False)  # sources, callbacks and log handlers
-        self.monitor = Monitor(self.user_threads)
+        self.user_threads = UserThreads(self)
+        self.monitor: Monitor = Monitor(self.user_threads.spawn_soon)
+
+
+class UserThreads(ThreadGroup):
+    """The threads of sources, callbacks and log handlers. Any thread may call it."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services.runtime, shared=False)
+        self._unstarted: deque[Callable[[], object]] = deque()
+        self._starter = Worker(services, "starter", self._start_next)
+
+    def spawn_soon(self, work: Callable[[], object]) -> None:
+        """Never waits. Starting a thread does, and for long when the threads before it keep the CPU busy."""
+        self._unstarted.append(work)
+        self.retry_unstarted()
+
+    def retry_unstarted(self) -> None:
+        if self._unstarted:
+            self._starter.wake(or_work_here=True)
+
+    def wait(self, timeout: float) -> None:
+        self._finished.wait_for(lambda: not (self._unstarted or self._jobs), timeout)
+
+    def _start_next(self) -> float | None:
+        if not self._unstarted:
+            self._finished.notify()
+            return None
+        try:
+            self.spawn("callback", self._unstarted[0])
+        except RuntimeError:  # out of threads
+            return time.monotonic() + RETRY_DELAY
+        self._unstarted.popleft()
+        return 0
 
 
 class Worker:
@@ -45,7 +79,9 @@ class Worker:
             self._wakeup.set()
             return True
         try:
-            self._services.shared_threads.spawn(self._name, self._run)
+            self._services.shared_threads.spawn(
+                self._name, partial(self._services.monitor.deferring_logs, self._run)
+            )
         except RuntimeError:
             if or_work_here:
                 self._run(may_wait=False)

@@ -13,26 +13,31 @@ from typing import Any, Protocol
 
 from . import _runtime
 
-_MARGIN = 1.5  # before gunicorn kills the worker: to store the endings, and for sources to clean up
+# The seconds before the server kills the process, at which
+SOURCES_MARGIN = 1.5  # the last sources are given up, so that they can clean up
+SAVES_MARGIN = 0.75  # saves are given up, so that Redis and the log can be told
+EXIT_MARGIN = 0.25  # nothing more is waited for
+_IMPATIENT_TIME = SAVES_MARGIN + 1
+_UWSGI_MERCY = 60
 
 
 class Finishing(Protocol):
-    def finish_at_exit(self, since: float, limit: float, *, final: bool) -> None: ...
+    def finish_at_exit(self, since: float, patient: bool, *, final: bool) -> None: ...
 
 
 _engines: weakref.WeakSet[Finishing] = weakref.WeakSet()
 _hooked: _runtime.Runtime | None = None
 _worker: Any = None
-_stopping_since = 0.0
+_killed_at = math.inf
 _impatient = False
 
 
 def watch(engine: Finishing) -> None:
-    global _hooked, _worker, _stopping_since
+    global _hooked, _worker, _killed_at
     _engines.add(engine)
     if _hooked is _runtime.current():
         return
-    _hooked, _worker, _stopping_since = _runtime.current(), None, 0.0
+    _hooked, _worker, _killed_at = _runtime.current(), None, math.inf
     _gunicorn_worker()
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
@@ -57,10 +62,6 @@ def _hook_uwsgi(uwsgi: Any) -> None:
     uwsgi.atexit = finish_first
 
 
-def impatient() -> bool:
-    return _impatient
-
-
 def under_gunicorn() -> bool:
     return _worker is not None and not _impatient
 
@@ -72,17 +73,21 @@ def be_impatient(*_: object) -> None:
 
 
 def time_left() -> float:
-    """Until streams must be given up, because gunicorn is about to kill this worker."""
-    global _stopping_since
+    """Until the server kills this process. Infinite unless it is stopping, under a server that we know."""
     worker = _gunicorn_worker()
-    if worker is None or worker.alive:
-        return math.inf
-    if type(worker).__name__ == "SyncWorker" and worker.nr >= worker.max_requests:
-        return math.inf  # it is marked before its last request, and no grace period runs
-    _stopping_since = _stopping_since or time.monotonic()
-    return (
-        0 if _impatient else float(_stopping_since + worker.cfg.graceful_timeout - _MARGIN - time.monotonic())
-    )
+    # A sync worker is marked before its last request, and no grace period runs then.
+    if (
+        worker
+        and not worker.alive
+        and not (type(worker).__name__ == "SyncWorker" and worker.nr >= worker.max_requests)
+    ):
+        _expect_kill(_IMPATIENT_TIME if _impatient else worker.cfg.graceful_timeout)
+    return _killed_at - time.monotonic()
+
+
+def _expect_kill(seconds: float) -> None:
+    global _killed_at
+    _killed_at = min(_killed_at, time.monotonic() + seconds)
 
 
 def _gunicorn_worker() -> Any:
@@ -117,10 +122,13 @@ def _at_exit() -> None:
 
 
 def _finish(*, final: bool) -> None:
-    since, limit = time.monotonic(), time_left()
+    since = time.monotonic()
     if _worker is not None and _worker.cfg.timeout:  # an exiting worker sends no heartbeat
-        limit = min(limit, _worker.cfg.timeout - 1 - _MARGIN)
-    if _impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        limit, final = 0, True
+        _expect_kill(_worker.cfg.timeout - 1)
+    if uwsgi := sys.modules.get("uwsgi"):
+        _expect_kill(float(uwsgi.opt.get("worker-reload-mercy", _UWSGI_MERCY)) - 1)
+    patient = not (_impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+    if not patient:
+        _expect_kill(_IMPATIENT_TIME)
     for engine in list(_engines):
-        engine.finish_at_exit(since, limit, final=final)
+        engine.finish_at_exit(since, patient, final=final or not patient)

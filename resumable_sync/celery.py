@@ -3,19 +3,20 @@
 import inspect
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from datetime import UTC, datetime
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-from celery import Celery, current_task, shared_task, signals, uuid
-from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
-from celery.utils.time import maybe_make_aware
+from celery import Celery, current_task, shared_task, uuid
+from celery.exceptions import Ignore, Retry
 
 from ._context import ResumableStreamContext, engine_of
 from ._errors import BackendUnavailable, StreamCancelled, StreamExists, StreamSuperseded
 from ._options import Seconds, seconds
-from ._producing.writer import StreamWriter, stream_of
+from ._producing.writer import StreamWriter, call_stop_callbacks, stream_of
 from ._sources.current import running
+from ._tasks import reservations
+from ._tasks.reservations import comes_again, reservation_time
+from ._tasks.time_limits import TimeLimits
 
 __all__ = ["streaming_task"]
 
@@ -45,7 +46,9 @@ def streaming_task(
         "stream_context": staticmethod(context if callable(context) else lambda: context),
         "queue_timeout": seconds("queue_timeout", queue_timeout),
         "stream_append": append,
+        "__init__": _init,
         "apply_async": _apply_async,
+        "apply_async_on_commit": _apply_async_on_commit,
         "retry": _retry,
         "on_replace": _on_replace,
         "__call__": _call,
@@ -80,6 +83,7 @@ class _Attempt:
         self.eager_retry: Retry | None = None
 
     def drain(self, chunks: _Chunks) -> Any:
+        self.task.request.stream_reached = True
         try:
             engine = engine_of(self.task.stream_context())
             keys = engine.keys(self.task.request.id)
@@ -95,11 +99,19 @@ class _Attempt:
     def _write_all(self, writer: StreamWriter, chunks: _Chunks) -> Any:
         token = running.set(stream := stream_of(writer))
         try:
-            with closing(chunks):
+            with (
+                closing(chunks),
+                TimeLimits(self.task, chunks, partial(call_stop_callbacks, writer)) as limits,
+            ):
                 while True:
-                    chunk = next(chunks)
-                    if not self.released:  # a `finally` may yield while its Retry is on the way out
-                        writer.write("" if chunk is None else chunk)
+                    chunk = limits.next_chunk()
+                    try:
+                        if not self.released:  # a `finally` may yield while its Retry is on the way out
+                            writer.write("" if chunk is None else chunk)
+                    except BaseException as error:
+                        if isinstance(error, Exception):
+                            raise
+                        limits.pending = error  # gevent's pool raises its limit wherever the task waits
         except Exception as end:
             if stream.stopped:  # however the task has ended, the stop is why
                 writer.write("")  # which raises it
@@ -117,8 +129,8 @@ class _Attempt:
     def finish(self, error: BaseException | None) -> None:
         task = self.task
         if isinstance(error, Retry):
-            self.release(_reservation(task, error.when))
-        elif error and _comes_again(task, error):
+            self.release(reservation_time(task, error.when))
+        elif error and comes_again(task, error):
             self.release(task.queue_timeout)
         if self.writer and not self.released:
             self.writer.__exit__(None, None if isinstance(error, Ignore) else error, None)
@@ -126,25 +138,12 @@ class _Attempt:
     def _mark_revoked(self) -> None:
         """Or whoever waits for the result would hang."""
         task, request = self.task, self.task.request
+        reservations.fail_later_steps(request)
         if not request.is_eager:
             reason = "its stream was cancelled"
             task.backend.mark_as_revoked(
                 request.id, reason, request=request, store_result=not task.ignore_result
             )
-
-
-def _comes_again(task: Any, error: BaseException) -> bool:
-    """Whether Celery may deliver the task again after this. If it does not, it sends `task_failure`."""
-    if task.request.is_eager:
-        return False
-    if isinstance(error, Reject):
-        return bool(error.requeue and task.acks_late)  # type: ignore[attr-defined]
-    if isinstance(error, TimeLimitExceeded) or type(error).__module__.startswith("gevent.timeout"):
-        acks = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
-        return bool(task.acks_late and not acks)
-    if isinstance(error, WorkerLostError) or not isinstance(error, Exception):  # its worker is going down
-        return bool(task.acks_late or getattr(task, "retry_on_worker_lost", False))
-    return False
 
 
 def _attempt_of(task: Any) -> _Attempt | None:
@@ -153,6 +152,11 @@ def _attempt_of(task: Any) -> _Attempt | None:
 
 def _inherited(task: Any) -> Any:
     return super(type(task), task)
+
+
+def _init(task: Any) -> None:
+    _inherited(task).__init__()
+    reservations.streaming_tasks[task.name] = task
 
 
 def _call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -176,23 +180,35 @@ def _apply_async(
     task: Any, args: Any = None, kwargs: Any = None, task_id: Any = None, *rest: Any, **options: Any
 ) -> Any:
     task_id, context = task_id or uuid(), task.stream_context()
-    timeout = _reservation(task, options.get("eta") or options.get("countdown"))
+    timeout = _time_in_queue(task, options)
     attempt, reserved = _attempt_of(task) if task.request.id == task_id else None, False
     if attempt:  # a retry: let go first, since another worker may have it at once
+        task.request.stream_reached = True
         attempt.release(timeout)
     else:
-        with suppress(StreamExists):  # the caller's own reservation, or a task sent again
-            context.reserve(task_id, timeout)
-            reserved = True
+        reserved = reservations.reserve(task, task_id, timeout)
     try:
         return _inherited(task).apply_async(args, kwargs, task_id, *rest, **options)
-    except BaseException as error:
+    except BaseException:
         if attempt:
-            _fail_if_pending(task, task_id, error)
+            reservations.fail_if_pending(task, task_id)
         with suppress(BackendUnavailable):
             if reserved and context.has_existing_stream(task_id) == "pending":  # in eager mode it has run
                 context.delete(task_id)
         raise
+
+
+def _apply_async_on_commit(
+    task: Any, args: Any = None, kwargs: Any = None, task_id: Any = None, *rest: Any, **options: Any
+) -> None:
+    task_id = task_id or uuid()
+    queue = partial(task.apply_async, args, kwargs, task_id, *rest, **options)
+    reservations.queue_on_commit(task, task_id, _time_in_queue(task, options), queue)
+
+
+def _time_in_queue(task: Any, options: dict[str, Any]) -> float:
+    when = options.get("eta") or options.get("countdown")
+    return reservation_time(task, when, options.get("expires", task.expires))
 
 
 def _retry(task: Any, *args: Any, **options: Any) -> Any:
@@ -206,36 +222,8 @@ def _retry(task: Any, *args: Any, **options: Any) -> Any:
 def _on_replace(task: Any, sig: Any) -> Any:
     """The replacement takes the task's id. Unless it is known not to stream, it takes the stream too."""
     successor = task.app.tasks.get(sig.task)
-    if (attempt := _attempt_of(task)) and (successor is None or sig.subtask_type or _streams(successor)):
+    if (attempt := _attempt_of(task)) and (
+        successor is None or sig.subtask_type or reservations.streams(successor)
+    ):
         attempt.release(task.queue_timeout)
     return _inherited(task).on_replace(sig)
-
-
-def _streams(task: Any) -> bool:
-    return hasattr(task, "stream_context")
-
-
-def _reservation(task: Any, when: Any) -> float:
-    """`when` is a countdown or an ETA, in any form that Celery takes."""
-    if isinstance(when, str):
-        when = datetime.fromisoformat(when)
-    if isinstance(when, datetime):
-        when = (maybe_make_aware(when) - datetime.now(UTC)).total_seconds()
-    return float(max(when or 0, 0) + task.queue_timeout)
-
-
-@signals.task_failure.connect
-def _fail_if_pending(sender: Any, task_id: str, exception: BaseException, **_: object) -> None:
-    """A task can fail before it claims its stream, or after it has let go; readers would wait for it."""
-    timed_out = isinstance(exception, TimeLimitExceeded)  # which is told before the task is killed
-    if _streams(sender) and not (timed_out and _comes_again(sender, exception)):
-        with suppress(BackendUnavailable):
-            engine = engine_of(sender.stream_context())
-            engine.fail_reservation(engine.keys(task_id), timed_out=timed_out)
-
-
-@signals.task_revoked.connect
-def _cancel_revoked(sender: Any, request: Any, **_: object) -> None:
-    """A task that is revoked or expires in the queue never runs, and its readers would wait for it."""
-    if _streams(sender):
-        sender.stream_context().cancel(request.id)

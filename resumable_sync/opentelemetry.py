@@ -19,6 +19,7 @@ _GAUGES = {
     "readers": "Open readers",
     "subscriptions": "Streams that this process follows through Redis",
     "unsent_characters": "Characters produced here and not yet in Redis",
+    "saving": "Calls of on_end that are waiting or running",
     "redis_down": "1 while calls to Redis fail",
 }
 _SECONDS = [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600]
@@ -41,6 +42,7 @@ def instrument(
     tracer = trace.get_tracer(_NAME, tracer_provider=tracer_provider)
     meter = metrics.get_meter(_NAME, meter_provider=meter_provider)
     endings = meter.create_counter(f"{_NAME}.endings", description="Streams that have ended, by state")
+    unsaved = meter.create_counter(f"{_NAME}.unsaved", description="Endings that on_end has not saved")
     histogram = partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_SECONDS)
     duration = histogram(f"{_NAME}.duration", description="From a stream's start to its stored end")
     first_chunk = histogram(
@@ -56,13 +58,16 @@ def instrument(
         def end(report: Report) -> None:
             state = {f"{_NAME}.state": report.state}
             endings.add(1, {"state": report.state})
+            if report.unsaved:
+                unsaved.add(1, {"state": report.state})
+                span.set_attribute(f"{_NAME}.saved", False)
             duration.record(time.monotonic() - began, {"state": report.state})
             if report.first_chunk_at:
                 first_chunk.record(max(report.first_chunk_at - began, 0))
             span.set_attributes({**state, f"{_NAME}.length": report.length})
             if report.error:  # only its class: its text may quote the stream's
                 span.set_attribute("error.type", report.error)
-            if report.state in ("failed", "lost"):
+            if report.state in ("failed", "lost") or report.unsaved:
                 span.set_status(trace.StatusCode.ERROR)
             span.end()
 

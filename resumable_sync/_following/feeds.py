@@ -70,7 +70,7 @@ class Feeds:
             return producer.feed
         if not page.phase.live:
             feed = Feed(keys, page.life, page.length)
-            feed.finish(page.phase, message=page.message)
+            feed.finish(page.phase, message=page.message, unsaved=page.unsaved)
             return feed
         with self._membership:
             remote = self._by_life.get(page.life)
@@ -95,7 +95,9 @@ class Feeds:
             life, start, end, kind, body = batches.parse(message)
             # An unknown life is an old one, or another database's: channels ignore the number.
             if feed := self._by_life.get(life):
-                last_heard, feed.heard = feed.heard, time.monotonic()
+                last_heard = feed.heard
+                if end > feed.end:  # a producer whose text is refused repeats what it has announced
+                    feed.heard = time.monotonic()
                 if feed.take_message(start, end, kind, body):
                     self.services.monitor.count("repairs")
                 if feed.awaited:

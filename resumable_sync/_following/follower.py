@@ -14,6 +14,10 @@ from .positions import Position
 from .state import WAIT, ReaderState, Step
 
 _MOST_COUNTED = 16  # a reader that catches up from memory does not make the process busy
+_ON_THE_LOOP = (
+    "an async source cannot wait for a stream, since that would stop every async source in the process;"
+    " read the stream in a source that is a plain generator"
+)
 
 
 class Follower:
@@ -60,6 +64,8 @@ class Follower:
                 raise BackendUnavailable(self.keys.stream_id, "this reader belongs to the parent process")
             if step is not WAIT and self._ask_redis(step):
                 continue
+            if self._runtime.on_event_loop():
+                raise RuntimeError(_ON_THE_LOOP)
             if self._gate:
                 self._gate.open()  # or a view that reads its own stream would wait for itself
                 self._gate = None

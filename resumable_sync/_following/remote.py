@@ -29,7 +29,7 @@ class RemoteFeed(Feed):
         with self._lock:
             if kind == batches.ENDING:
                 phase, _, message = body.partition(" ")
-                self.finish(Phase(phase), end, message=public_message(message))
+                self.finish(Phase(phase), end, message=public_message(message), unsaved=start < 0)
             elif end <= self.end or self.ending:
                 pass
             elif kind in batches.WHOLE:
@@ -58,7 +58,7 @@ class RemoteFeed(Feed):
         self.extend(status.length)
         if not phase.live:
             with self._lock:
-                self.finish(phase, status.length, message=status.message)
+                self.finish(phase, status.length, message=status.message, unsaved=status.unsaved)
 
     def extend(self, length: int) -> None:
         """Note that the log is `length` long."""

@@ -51,10 +51,12 @@ WAIT = Step.WAIT  # looking a member up is slow, and this one is needed for each
 
 
 class ReaderState:
-    def __init__(self, stream_id: str, position: Position) -> None:
+    def __init__(self, stream_id: str, position: Position, *, whole_chunks: bool = True) -> None:
         self.life = ""
         self.offset = self.fetched = position.offset  # characters handed out, and taken in
         self.feed = _NO_FEED
+        self.unsaved = False  # at the end: the stream has an `on_end` that has not returned
+        self._whole_chunks = whole_chunks
         self._stream_id = stream_id
         self._start = position
         self._begun = self._restarted = False
@@ -135,7 +137,7 @@ class ReaderState:
         if ending is Phase.PENDING or (ending is Phase.REPLACED and not self._restarted):
             return Step.ATTACH  # its producer here has let go, or another life may continue its text
         if ending is feed.ending:
-            self._cause, self._message = feed.cause, feed.message
+            self._cause, self._message, self.unsaved = feed.cause, feed.message, feed.unsaved
         self._ending = ending
         return Step.END
 
@@ -144,6 +146,8 @@ class ReaderState:
         fetched, feed = self.fetched, self.feed
         if page.phase is Phase.UNKNOWN and feed.ending not in (None, Phase.UNKNOWN):
             raise StreamExpired(self._stream_id, "Redis no longer knows it")
+        if page.phase is Phase.UNKNOWN and feed.ending is None:
+            return False  # a live producer puts its stream back
         if page.life != self.life:
             self._ending = Phase.REPLACED if page.phase.state else page.phase
             return True
@@ -155,7 +159,7 @@ class ReaderState:
                 return False
             if page.length > fetched or page.phase is Phase.DONE:
                 raise StreamExpired(self._stream_id, f"it is {page.phase.state}")
-            self._ending, self._message = page.phase, page.message
+            self._ending, self._message, self.unsaved = page.phase, page.message, page.unsaved
         return True
 
     def attach_again(self, page: Page) -> bool:
@@ -194,7 +198,7 @@ class ReaderState:
         _, start, end, kind, body = batches.parse(self._unread.pop())
         if start <= self.fetched < end:
             chunks, _ = drop(batches.chunks_of(kind, body), self.fetched - start)
-            self._take_in(chunks, end, continued=kind not in batches.WHOLE)
+            self._take_in(chunks, end, continued=self._whole_chunks and kind not in batches.WHOLE)
         else:
             self._unread = []
 

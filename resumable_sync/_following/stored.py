@@ -43,9 +43,9 @@ class _Text:
             self._feed.finish(Phase.DONE)
         self.length = self._feed.end
 
-    def read(self, start: Position, end: int) -> tuple[str, Position]:
+    def read(self, start: Position, end: int, *, whole_chunks: bool = True) -> tuple[str, Position]:
         """The text from `start` to at least `end`, and where it stops."""
-        state, chunks = ReaderState(self._keys.stream_id, start), list[str]()
+        state, chunks = ReaderState(self._keys.stream_id, start, whole_chunks=whole_chunks), list[str]()
         state.attach(self.page)
         state.use(self._feed)
         while state.offset < end:
@@ -70,11 +70,12 @@ class _Text:
         end -= 1  # a line end at the very end begins no line
         while end > 0:
             start = max(end - window, 0)
-            text, at = self.read(Position(life, start), end)[0], end - start
+            text, at = self.read(Position(life, start), end, whole_chunks=False)[0], end - start
             while (at := text.rfind("\n", 0, at)) >= 0:
                 if not (count := count - 1):
                     return Position(life, start + at + 1)
-            end, window = start, min(2 * window, _LARGEST_WINDOW)
+            # From memory a chunk comes whole. Inside a long one the window doubles, or the copies add up.
+            end, window = start, max(min(2 * window, _LARGEST_WINDOW), len(text) - window)
         return Position(life)
 
 

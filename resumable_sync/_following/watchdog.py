@@ -1,5 +1,6 @@
 """Checks quiet feeds against their sentinels, which finds lost messages and lost producers."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +32,7 @@ class Watchdog:
         self._tick = min(interval, _POLL_INTERVAL) if polling else min(interval / 2, _LONGEST_TICK)
         self._patience = 0.0 if polling else interval - self._tick
         self._grace = min(services.options.lease / 2, _LONGEST_GRACE)
-        self._sweep_at = 0.0
+        self._sweep_at, self._stalled_at = 0.0, -math.inf
         self._checking: set[RemoteFeed] = set()
         self._worker = Worker(services, "watchdog", self._sweep)
 
@@ -64,15 +65,18 @@ class Watchdog:
         self, feed: RemoteFeed, asked_at: float, subscribed_in: int, answer: Status | Unavailable
     ) -> None:
         self._checking.discard(feed)
+        if isinstance(answer, Status) and answer.stalled and not feed.has_missed(answer):
+            answer, self._stalled_at = Unavailable("it is refusing the producer's writes"), time.monotonic()
         if isinstance(answer, Unavailable):
             feed.lost_since = 0.0
             if time.monotonic() - feed.heard >= self._patience + self._services.options.lease:
                 feed.finish(Phase.UNREACHABLE, cause=answer)
             return
-        feed.lost_since = (feed.lost_since or asked_at) if answer.phase is Phase.LOST else 0.0
-        if asked_at < min(feed.lost_since, self._store.client.failed_at) + self._grace and feed.lost_since:
-            # Redis is just back, maybe with old deadlines, and a live producer may not have renewed yet.
-            answer = answer._replace(phase=Phase.RUNNING)
+        feed.lost_since = (
+            (feed.lost_since or asked_at) if answer.phase in (Phase.LOST, Phase.UNKNOWN) else 0.0
+        )
+        if feed.lost_since and asked_at < self._believed_at(feed, answer.phase):
+            answer = answer._replace(phase=Phase.RUNNING, life=answer.life or feed.life)
         if answer.unsubscribed and not self._services.monitor.redis_down:
             self._store.client.note_missing_subscription(subscribed_in)
         if answer.unwatched_timeout:
@@ -82,3 +86,10 @@ class Watchdog:
             self._services.monitor.count("repairs")
         feed.take_status(answer)
         feed.heard = max(feed.heard, asked_at)
+
+    def _believed_at(self, feed: RemoteFeed, phase: Phase) -> float:
+        """When to believe that a stream is lost or unknown. Until then a live producer may put that right."""
+        if phase is Phase.UNKNOWN:  # the producer finds that out at its next renewal
+            return feed.lost_since + self._services.options.lease / 2
+        # Right after an outage, the producer may not have renewed yet.
+        return min(feed.lost_since, max(self._store.client.failed_at, self._stalled_at)) + self._grace

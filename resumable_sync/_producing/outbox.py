@@ -1,6 +1,7 @@
 """This process's producers, and the times at which each of them is sent to Redis."""
 
 import logging
+import math
 import time
 
 from .. import _shutdown
@@ -15,11 +16,11 @@ from .._storage.listener import Listener
 from .._storage.scripts import Unavailable
 from .._storage.store import ClaimMode, Store, Terms, new_token
 from .producer import Producer
+from .saves import Saves
 from .state import Mode
 from .unwatched import Unwatched
 from .withdrawals import Withdrawals
 
-CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`, and for `on_end`
 _TICK = 0.1
 _UNFOLLOWED_INTERVAL = 0.45
 _LINGER = 5  # how long the thread and the inbox outlast the last producer
@@ -29,7 +30,6 @@ _SMALL_BACKLOG_BYTES = 512 * 1024  # a source with no more than this never waits
 _COUNTERS = {
     Phase.REPLACED: "superseded",
     Phase.PENDING: "released",
-    Phase.UNREACHABLE: "released",
     Phase.DELETED: "cancelled",
 }
 
@@ -45,6 +45,7 @@ class Outbox:
         self.latest: dict[str, Producer] = {}  # by stream id
         self.backlogs: dict[Producer, int] = {}  # in bytes, of those that have a full segment unsent
         self.withdrawals = Withdrawals(services.options, store)
+        self.saves = Saves(services)
         self.emptied = Condition(services.runtime)
         self.removed_at = 0.0
         self._holding: dict[Producer, float] = {}  # until when each one's readers wait for `on_end`
@@ -78,7 +79,7 @@ class Outbox:
         options = self.services.options
         if self.withdrawals.waiting:
             self.withdrawals.send_and_wait(keys.stream_id)
-        producer = Producer(self, keys, has_on_end=terms.has_on_end)
+        producer = Producer(self, keys, terms)
         with self._lock:
             if len(self.producers) >= options.max_producers:
                 raise LimitExceeded(keys.stream_id, f"max_producers is {options.max_producers}")
@@ -100,11 +101,17 @@ class Outbox:
                     self.latest[keys.stream_id] = producer
             return producer
         except BaseException:
-            self.withdrawals.add(keys, producer.owner, mode)
+            self.withdrawals.add(keys, producer.owner)
             raise
         finally:
             if producer.state.mode is Mode.CLAIMING:
                 self._forget(producer)
+
+    def restoring_arguments(self, producer: Producer) -> tuple[bytes, ...]:
+        terms, lease = producer.terms._replace(replaced=producer.replaced), self.services.options.lease
+        return self._store.claim_arguments(
+            "restore", producer.owner, producer.feed.life, self._inbox, lease, terms
+        )
 
     def schedule(self, producer: Producer, *, soon: bool) -> None:
         """Have the producer's new text sent: `soon` if somebody is waiting for it."""
@@ -131,17 +138,34 @@ class Outbox:
     def note_holding(self, producer: Producer) -> None:
         self._holding.setdefault(producer, time.monotonic() + self.services.options.lease)
 
-    def release_all(self) -> None:
+    def unsaved(self) -> list[Producer]:
+        """Those whose `on_end` is still to come, or running. Oldest first."""
+        return [producer for producer in list(self.producers.values()) if producer.state.holding]
+
+    def cut_saves(self) -> None:
         """There is no more time for any `on_end`."""
-        for producer in list(self.producers.values()):
+        for producer in self.unsaved():
             if producer.state.ending:
-                producer.release_end()
+                message = "Stream %r was not saved: its on_end had not returned at shutdown"
+                self.services.monitor.log(logging.ERROR, message, producer.keys.stream_id)
+                producer.release_end(None)
 
     def _release_overdue(self, now: float) -> None:
         for producer, until in list(self._holding.items()):
-            if now >= until or not producer.state.holding or producer.settled:
+            if now >= until:
+                producer.show_end()
+            if now >= until or not producer.state.holding:
                 self._holding.pop(producer, None)
-                producer.release_end()
+
+    def _wind_down(self, time_left: float) -> None:
+        """Give sources up as late as lets every save finish before the server kills this process."""
+        if time_left <= _shutdown.SOURCES_MARGIN:
+            self.abandon()
+        else:
+            running = [producer for producer in self.unsaved() if not producer.state.ending]
+            self.abandon(running[self.saves.capacity(time_left - _shutdown.SOURCES_MARGIN) :])
+        if time_left <= _shutdown.SAVES_MARGIN:
+            self.cut_saves()
 
     def note_backlog(self, producer: Producer, size: int) -> None:
         with self._lock:
@@ -158,12 +182,15 @@ class Outbox:
     def remove(self, producer: Producer) -> None:
         outcome = producer.state.outcome
         assert outcome
-        self.services.monitor.count(_COUNTERS.get(outcome, outcome))
+        withdrawn = producer.state.ending is Phase.UNREACHABLE
+        self.services.monitor.count("released" if withdrawn else _COUNTERS.get(outcome, outcome))
+        if producer.unsaved(outcome):
+            self.services.monitor.count("unsaved")
         self.removed_at = time.monotonic()
         self._forget(producer)
 
-    def abandon(self) -> None:
-        for producer in list(self.producers.values()):
+    def abandon(self, producers: list[Producer] | None = None) -> None:
+        for producer in list(self.producers.values()) if producers is None else producers:
             if producer.stop(Phase.LOST):
                 message = "Stream %r was given up: its source had not finished at shutdown"
                 self.services.monitor.log(logging.WARNING, message, producer.keys.stream_id)
@@ -232,17 +259,15 @@ class Outbox:
             self._renew_at = now + self._renewal_interval
             self._renew(now)
         self._unwatched.check(now)
-        time_left = _shutdown.time_left()
         self._release_overdue(now)
-        if time_left <= 0:
-            self.abandon()
-        if time_left <= -CLEANUP_TIME:
-            self.release_all()
+        self.saves.start_more()
+        if (time_left := _shutdown.time_left()) < math.inf:
+            self._wind_down(time_left)
         return min(now + _TICK, self._send_at, self._retry_at, self._renew_at) if wanted else None
 
     def _retry(self, now: float) -> None:
         options = self.services.options
-        self.services.user_threads.retry_postponed()
+        self.services.user_threads.retry_unstarted()
         self.withdrawals.send_all()
         for producer in list(self._failing):
             state = producer.state

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from .._errors import LimitExceeded, message_of
 from .._feed import SEGMENT_CHUNKS, WINDOW_SEGMENTS, Feed
 from .._runtime import Condition, short_lock
-from .._states import Phase
+from .._states import Phase, StreamState
 from .._storage import scripts
 from .._storage.batches import BATCH_CHARACTERS
 from .._storage.client import milliseconds
 from .._storage.keys import Keys
-from .._storage.store import Claim, new_token
-from .state import Answer, Change, LogAt, Mode, ProducerState, Sealed
+from .._storage.store import Claim, Terms, new_token
+from .state import RENEW, RESTORE, Answer, LogAt, Mode, ProducerState, Sealed
+from .surrogates import SurrogateJoiner
 
 if TYPE_CHECKING:
     from .outbox import Outbox
@@ -33,14 +34,16 @@ class Producer:
     It is also a job for a sender, whose thread calls `prepare`, `receive` and `fail`.
     """
 
-    script, route = scripts.APPEND, scripts.Route()
+    route = scripts.Route()
 
-    def __init__(self, outbox: "Outbox", keys: Keys, *, has_on_end: bool) -> None:
+    def __init__(self, outbox: "Outbox", keys: Keys, terms: Terms) -> None:
         services = outbox.services
         self.keys = keys
+        self.terms = terms
+        self.script = scripts.APPEND
         self.owner = new_token()
-        self.feed = Feed(keys, "")
-        self.state = ProducerState(self.owner, self.feed, services.options.lease)
+        self.feed = Feed(keys, "", keeps_all=terms.has_on_end)
+        self.state = ProducerState(self.owner, self.feed)
         self.replaced = False  # an earlier life of the id may have shown text
         self.cause: BaseException | None = None
         self.active = True  # the source has yielded since the outbox last looked
@@ -58,15 +61,15 @@ class Producer:
         self._when_settled: list[Callable[[], object]] | None = []
         self._when_stopped: list[Callable[[], object]] | None = []
         self._on_verdict: Callable[[Phase], object] | None = None
-        self._history = [self.feed.tail] if has_on_end else None  # every segment, for `on_end`
-        self.state.holding = has_on_end
+        self._surrogates = SurrogateJoiner()
+        self.state.holding = terms.has_on_end
         self._progress = Condition(services.runtime)
         self._lock = short_lock()
 
     def add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
         feed, state = self.feed, self.state
-        lock, runtime = self._lock, self._runtime
+        lock, runtime, surrogates = self._lock, self._runtime, self._surrogates
         for chunk in chunks:
             now = time.monotonic()
             check_due = not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL
@@ -80,19 +83,21 @@ class Producer:
                     lock.acquire()  # against `stop`: what a reader here is shown must be sent too
                     if state.ending:
                         return False
-                    end = feed.end + len(chunk)
-                    full = end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS
-                    if not full or self._make_room(end):
-                        # In this order, a signal handler that raises cannot come between the two.
-                        feed.end = end
-                        feed.tail.append(chunk)
+                    tail = feed.tail
+                    if chunk.isascii() and not surrogates.held:
+                        fits = self._append(chunk)
+                    else:
+                        fits = all(map(self._append, surrogates.push(chunk)))
                 finally:
                     try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this loop)
                         lock.release()
                     except RuntimeError:  # a signal handler raised during the wait for it
                         pass
-                if full and not self._segment_begun(end, may_wait):
+                if not fits:
+                    self.pass_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
                     return False
+                if feed.tail is not tail or feed.end > feed.full_at:
+                    self._segment_begun(may_wait)
                 if feed.awaited:
                     feed.awaited = False
                     self._outbox.pacer.schedule(feed, feed.woken_at)
@@ -129,6 +134,9 @@ class Producer:
         with self._lock:
             if self.state.ending is None:
                 self._when_stopped = None
+                if self._surrogates.held and not self._append(self._surrogates.held):
+                    ending, cause = Phase.FAILED, LimitExceeded(self.keys.stream_id, "max_stream_size")
+                self._surrogates.held = ""
         return self.stop(ending, cause, span)
 
     def pass_limit(self, detail: str) -> None:
@@ -139,16 +147,20 @@ class Producer:
         self.replaced = claim.replaced
         self._change(self.state.claimed, claim)
 
-    def release_end(self) -> None:
-        """Let readers see the end: `on_end` has returned, or has had its time."""
-        with self._lock:
-            self.state.release()
-        self._act()
+    def release_end(self, saved: StreamState | None) -> None:
+        """`on_end` has returned for `saved`. With None, it has raised or will not be waited for."""
+        self._change(self.state.release, saved)
         self._outbox.emptied.notify()
 
-    def take_history(self) -> list[str]:
-        segments, self._history = self._history or [], None
-        return [chunk for segment in segments for chunk in segment]
+    def show_end(self) -> None:
+        """Let readers here see the end before `on_end` has returned, as Redis lets the others."""
+        if verdict := self.state.verdict:
+            self._end_feed(verdict)
+
+    def unsaved(self, ending: Phase) -> bool:
+        if not self.terms.has_on_end or self.state.ending is Phase.UNREACHABLE:
+            return False
+        return self.state.saved is not ending.as_ending
 
     def notice(self, phase: Phase) -> None:
         self._change(self.state.notice, phase)
@@ -158,7 +170,6 @@ class Producer:
         self._services.monitor.log(
             logging.ERROR, "The end of stream %r could not be stored", self.keys.stream_id
         )
-        self.release_end()
         self._end_feed(self.state.ending or Phase.LOST)
         self._change(self.state.conclude, Phase.LOST)
 
@@ -188,6 +199,14 @@ class Producer:
         if self.interrupted:
             callback()
 
+    def call_stop_callbacks(self) -> None:
+        """Make the source's waits end, though the stream goes on."""
+        with self._lock:
+            callbacks = self._when_stopped or []
+            self._when_stopped = self._when_stopped and []
+        for callback in callbacks:
+            callback()
+
     def on_verdict(self, callback: Callable[[Phase], object]) -> None:
         """As `when_settled`, for the one callback that `release_end` must follow."""
         self._on_verdict = callback
@@ -196,10 +215,19 @@ class Producer:
     def wait_until_settled(self, timeout: float) -> bool:
         return self._progress.wait_for(lambda: self.settled, timeout)
 
-    def prepare(self) -> list[Change]:
+    def prepare(self) -> scripts.Runs:
         with self._lock:
             self._queued = self._flushed = False
-            return self.state.next_changes(always_publish=self.state.followed or self._outbox.always_publish)
+            changes = self.state.next_changes(
+                always_publish=self.state.followed or self._outbox.always_publish
+            )
+        if not changes:
+            return changes
+        if changes[0].action == RESTORE:
+            self.script = scripts.CLAIM
+            return [self._outbox.restoring_arguments(self)]
+        self.script = scripts.RENEW if changes[0].action == RENEW else scripts.APPEND
+        return changes
 
     def receive(self, answers: list[Any]) -> None:
         state, outbox = self.state, self._outbox
@@ -250,7 +278,7 @@ class Producer:
             on_verdict = self._on_verdict if verdict else None
             if on_verdict:
                 self._on_verdict = None
-            settling = ending and state.outcome
+            settling = ending and state.outcome and not state.holding
             callbacks = self._when_settled if settling else None
             if settling:
                 self._when_settled = None
@@ -271,10 +299,18 @@ class Producer:
         self._progress.notify()
 
     def _end_feed(self, ending: Phase) -> None:
-        if ending is Phase.FAILED:
-            self.feed.finish(ending, cause=self.cause, message=self._message)
-        else:
-            self.feed.finish(ending)
+        cause, message = (self.cause, self._message) if ending is Phase.FAILED else (None, None)
+        self.feed.finish(ending, cause=cause, message=message, unsaved=self.unsaved(ending))
+
+    def _append(self, chunk: str) -> bool:
+        """Returns False if the text would be too long. The caller holds the lock."""
+        feed = self.feed
+        end = feed.end + len(chunk)
+        if (end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS) and not self._make_room(end):
+            return False
+        feed.end = end  # in this order, a signal handler that raises cannot come between the two
+        feed.tail.append(chunk)
+        return True
 
     def _make_room(self, end: int) -> bool:
         """Returns False if the text would be too long."""
@@ -289,21 +325,15 @@ class Producer:
         else:
             feed.start_segment(needed_from=state.stored)
         self._room_until = min(feed.full_at, limit)
-        if self._history is not None:
-            self._history.append(feed.tail)
         return True
 
-    def _segment_begun(self, end: int, may_wait: bool) -> bool:
-        if end > (limit := self._services.options.max_stream_size):
-            self.pass_limit(f"max_stream_size is {limit} characters")
-            return False
+    def _segment_begun(self, may_wait: bool) -> None:
         self.feed.wake()
         self._outbox.note_backlog(self, self._backlog_bytes())
         if not self.state.failing_since:
             self.send()
         while may_wait and not self._progress.wait_for(self.has_room, 0.25):
             pass
-        return True
 
     def has_room(self) -> bool:
         state, segments = self.state, self.feed.segments
@@ -323,7 +353,10 @@ class Producer:
         for start, chunks in reversed(segments[:-1]):
             if end <= self.state.stored:
                 break
-            total += (end - start) * (1 if chunks[-1].isascii() else 3) + len(chunks) * _CHUNK_BYTES
+            if isinstance(chunks, bytes):
+                total += len(chunks)
+            else:
+                total += (end - start) * (1 if chunks[-1].isascii() else 3) + len(chunks) * _CHUNK_BYTES
             end = start
         return total
 
@@ -337,7 +370,7 @@ def _parse(answer: bytes | int) -> Answer:
         return LogAt(answer[1:])
     if answer.startswith(b"="):
         return Sealed(_PHASES[answer[1:]])
-    return Phase.UNKNOWN  # keys that something else has overwritten are no longer this stream's
+    return None  # keys that something else has overwritten are no longer this stream's
 
 
 def _plain(chunk: object) -> str:

@@ -13,20 +13,20 @@ Invariants:
    change it, and becomes the `verdict` that `on_end` is told. If Redis fails, it does not wait for the seal.
 
     CLAIMING -> SENDING <-> UNSURE -> GIVING_UP -> FORGOTTEN
-                   '------------'------------------^   (Redis no longer knows the stream)
+                   '-> RESTORING -^   (Redis no longer knows the stream)
 """
 
 from enum import Enum, auto
 from typing import NamedTuple
 
 from .._feed import Feed, FeedCursor
-from .._states import Phase
+from .._states import Phase, StreamState
 from .._storage import batches
 from .._storage.batches import BATCH_CHARACTERS
 from .._storage.store import Claim, offsets
 
 _BATCHES_A_TURN = 8
-_RENEW = b"running"
+RENEW, RESTORE = b"running", b"restore"
 ANY_HEAD = b""
 
 
@@ -52,13 +52,15 @@ class Sealed(NamedTuple):
     ending: Phase
 
 
-Answer = int | Phase | LogAt | Sealed  # a number counts the listeners of a change that was made
+# A number counts the listeners of a change that was made. None says that the keys were overwritten.
+Answer = int | Phase | LogAt | Sealed | None
 
 
 class Mode(Enum):
     CLAIMING = auto()
     SENDING = auto()
     UNSURE = auto()  # where the log stands
+    RESTORING = auto()  # Redis has lost the stream, so it is claimed again
     GIVING_UP = auto()  # the log cannot be completed, so readers elsewhere are to be told `lost`
     FORGOTTEN = auto()  # nothing more is sent, and the source runs on for this process's readers
 
@@ -68,13 +70,14 @@ _SENDING = Mode.SENDING  # looking a member up is slow, and this one is needed f
 
 
 class ProducerState:
-    def __init__(self, owner: str, feed: Feed, lease: float) -> None:
+    def __init__(self, owner: str, feed: Feed) -> None:
         self.mode = Mode.CLAIMING
         self.stored = 0
         self.followed = False
         self.ending: Phase | None = None
         self.outcome: Phase | None = None
         self.holding = False  # readers are to wait for `on_end`
+        self.saved: StreamState | None = None  # what `on_end` was told, once it has returned
         self.failing_since = 0.0  # since when no text has got through
         self.renewal_due = False
         self.text_due = False  # so a renewal that takes the text's turn must be followed by it
@@ -82,7 +85,6 @@ class ProducerState:
         self.chunks_taken = 0  # for the last exchange
         self._owner = owner.encode()
         self._feed = feed
-        self._lease = lease
         self._head = b"0-0"
         self._units = 0
         self._details = b""  # that go with the ending
@@ -93,7 +95,6 @@ class ProducerState:
         self._greeted = False  # a follower has come since the last exchange began
         self._unpublished = False  # the last batch was only stored
         self._more = False  # the last exchange left work that is not waiting for its time
-        self._refused_since = 0.0  # since when Redis has answered renewals and refused text
 
     @property
     def in_a_hurry(self) -> bool:
@@ -123,8 +124,9 @@ class ProducerState:
         if self.stored:
             self._feed.skip_to(self.stored)
 
-    def release(self) -> None:
-        self.holding = False
+    def release(self, saved: StreamState | None) -> None:
+        if self.holding:
+            self.holding, self.saved = False, saved
 
     def stop(self, ending: Phase, details: bytes = b"") -> bool:
         """Have `ending` stored after the text that there is. Returns whether this is the first ending."""
@@ -156,15 +158,21 @@ class ProducerState:
         if self.mode is _SENDING and not self.renewal_due:
             changes, self.text_due = self._text_and_ending(always_publish), False
         elif self.mode is Mode.GIVING_UP:
-            changes = [Change(self._owner, ANY_HEAD, b"lost")]
+            changes = [Change(self._owner, ANY_HEAD, b"end", b"lost   ")]
+        elif self.mode is Mode.RESTORING:
+            changes = [Change(self._owner, ANY_HEAD, RESTORE)]
         else:
-            changes = [Change(self._owner, self._head, _RENEW)]
+            stalled = b"%s:%s" % (self._feed.life.encode(), self._head) if self.failing_since else b""
+            changes = [Change(self._owner, self._head, RENEW, stalled)]
             self._more |= self.text_due and self.stored < self._feed.end
         self._in_flight, self.renewal_due = changes, False
         return changes
 
     def answered(self, answers: list[Answer]) -> None:
         changes, self._in_flight = self._in_flight, []
+        if changes[0].action == RESTORE:  # whether or not that worked, a renewal will tell
+            self.mode, self._more = Mode.UNSURE, True
+            return
         for change, answer in zip(changes, answers, strict=True):
             if isinstance(answer, int):
                 self._made(change, answer)
@@ -178,7 +186,7 @@ class ProducerState:
                 self._sealed, self.failing_since = answer.ending, 0.0
             elif not isinstance(answer, LogAt):
                 self._ended_in_redis(answer)
-            elif change.action == _RENEW:
+            elif change.action == RENEW:
                 self._resume_from(answer.head)
             else:  # the changes behind this one may have moved the log since
                 self.mode, self._more = Mode.UNSURE, True
@@ -191,12 +199,6 @@ class ProducerState:
         self.failing_since = self.failing_since or now
         if self.mode is Mode.SENDING:
             self.mode = Mode.UNSURE
-        if changes[0].action == _RENEW:
-            self._refused_since = 0.0
-        elif not self._refused_since:
-            self._refused_since = now
-        elif now - self._refused_since > self._lease:  # or readers elsewhere would wait for ever
-            self.mode = Mode.GIVING_UP
 
     def _text_and_ending(self, always_publish: bool) -> list[Change]:
         changes: list[Change] = []
@@ -214,11 +216,15 @@ class ProducerState:
             changes.append(Change(self._owner, head, action, head := b"%d-%d" % (offset, units), batch))
             self.chunks_taken += len(chunks)
         self._more = offset < feed.end
-        if ending and not self._more and not self.holding:
-            changes.append(Change(self._owner, head, (self._sealed or ending).encode(), self._details))
-        elif ending and not self._more and not self._sealed:
-            changes.append(Change(self._owner, head, b"seal", ending.encode()))
+        if ending and not self._more and not (self.holding and self._sealed):
+            changes.append(Change(self._owner, head, *self._last_action(self._sealed or ending)))
         return changes
+
+    def _last_action(self, ending: Phase) -> tuple[bytes, bytes]:
+        if ending in (Phase.PENDING, Phase.UNREACHABLE):
+            return ending.encode(), self._details
+        value = f"{ending} {self.saved or ''} ".encode() + (self._details or b" ")
+        return b"seal" if self.holding else b"end", value
 
     def _next_chunks(self, offset: int) -> tuple[list[str], bool]:
         """The chunks of one batch, and whether the next batch continues the last of them."""
@@ -237,10 +243,10 @@ class ProducerState:
         if change.batch:
             self._head, self._unpublished = change.value, change.action == b"store"
             self.stored, self._units = offsets(change.value)
-            self.failing_since = self._refused_since = 0.0
+            self.failing_since = 0.0
             if isinstance(answer, int):
                 self.followed = answer > 0
-        elif change.action != _RENEW:
+        elif change.action != RENEW:
             self._unpublished = False
         elif self.mode is Mode.UNSURE:
             self._resume_from(self._head)
@@ -248,15 +254,18 @@ class ProducerState:
     def _resume_from(self, head: bytes) -> None:
         offset, self._units = offsets(head)
         self.resends += offset < self.stored
-        if offset > self.stored or offset == self._feed.end:
-            self.failing_since = self._refused_since = 0.0
+        if offset > self.stored or (offset == self._feed.end and not self.ending):
+            self.failing_since = 0.0
+        self.ending, self._sealed = self._sealed or self.ending, None  # Redis may have lost the seal too
         self._head, self.stored = head, offset
         self._cursor, self._long_chunk = FeedCursor(self._feed), ""
         self._more = self._unpublished = True  # a batch whose answer was lost may have been only stored
         self.mode = Mode.GIVING_UP if offset < self._feed.oldest else Mode.SENDING
 
-    def _ended_in_redis(self, phase: Phase) -> None:
-        if phase is Phase.UNKNOWN or (phase is Phase.LOST and self.mode is Mode.GIVING_UP):
+    def _ended_in_redis(self, phase: Phase | None) -> None:
+        if phase is Phase.UNKNOWN and self.ending is not Phase.UNREACHABLE:
+            self.mode, self._more = Mode.RESTORING, True
+        elif phase is None or phase is Phase.UNKNOWN or (phase is Phase.LOST and self.mode is Mode.GIVING_UP):
             self.mode, self.failing_since = Mode.FORGOTTEN, 0.0
             self.outcome = self.outcome or self.ending
         else:

@@ -5,10 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 from .._options import Options
-from .._storage.client import milliseconds
 from .._storage.keys import Keys
 from .._storage.scripts import APPEND, Unavailable
-from .._storage.store import ClaimMode, Request, Store
+from .._storage.store import Request, Store
 from .state import ANY_HEAD, Change
 
 
@@ -26,10 +25,8 @@ class Withdrawals:
         self._options = options
         self._store = store
 
-    def add(self, keys: Keys, owner: str, mode: ClaimMode) -> None:
-        # Other modes may have taken a reservation, or readers: those wait for the caller's next try.
-        action = b"unreachable" if mode == "new" else b"pending"
-        change = Change(owner.encode(), ANY_HEAD, action, milliseconds(self._options.lease))
+    def add(self, keys: Keys, owner: str) -> None:
+        change = Change(owner.encode(), ANY_HEAD, b"unreachable")
         if len(self.waiting) < self._options.max_producers:
             until = time.monotonic() + self._options.retention
             self.waiting[change.owner] = _Withdrawal(keys, change, until)

@@ -137,3 +137,7 @@ class StreamWriter(io.TextIOBase):
 
 def stream_of(writer: StreamWriter) -> CurrentStream:
     return CurrentStream(writer._services, writer._producer, None)
+
+
+def call_stop_callbacks(writer: StreamWriter) -> None:
+    writer._producer.call_stop_callbacks()

@@ -24,20 +24,29 @@ def _drain_and_end(
     if producer.state.ending:
         return discard(make_stream)
     running.set(CurrentStream(services, producer, surroundings))
+    ended, failure = False, None
     try:
         with surroundings.entered():
             try:
                 _add_all(services, producer, make_stream, surroundings)
             except BaseException as error:
+                failure = error
                 if not producer.state.ending:  # after a stop, it is most likely the stop's own doing
                     surroundings.report(error)
                 raise
+            finally:
+                ended = True
     except BaseException as error:
-        if producer.finish(Phase.FAILED, error):
-            logger.error("Stream %r failed", producer.keys.stream_id, exc_info=error)
-        services.runtime.pass_on_exit(error)
-    else:
+        if not ended:
+            failure = error
+        elif error is not failure:  # the text is whole all the same
+            logger.exception("A teardown function failed after a stream's source")
+    if failure is None:
         producer.finish(Phase.DONE)
+        return
+    if producer.finish(Phase.FAILED, failure):
+        logger.error("Stream %r failed", producer.keys.stream_id, exc_info=failure)
+    services.runtime.pass_on_exit(failure)
 
 
 def _add_all(services: Services, producer: Producer, make_stream: Source, surroundings: Surroundings) -> None:

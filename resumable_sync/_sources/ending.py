@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+from .._feed import Chunks, unpacked
 from .._producing.producer import Producer
+from .._producing.surrogates import without_halves
 from .._states import Phase, StreamState
 from .._surroundings import Surroundings
 from .current import call_as
@@ -17,21 +19,32 @@ class Ending:
     stream_id: str
     state: StreamState
     error: BaseException | None
-    chunks: list[str] = field(repr=False)  # logs hold no stream text
+    _segments: list[Chunks] = field(repr=False)  # logs hold no stream text
+
+    @cached_property
+    def chunks(self) -> list[str]:
+        """The chunks, exactly as readers got them."""
+        return [chunk for segment in self._segments for chunk in unpacked(segment)]
 
     @cached_property
     def text(self) -> str:
-        """The chunks, joined."""
-        return "".join(self.chunks)
+        """The chunks, joined. A lone surrogate, which no database takes, is replaced with U+FFFD."""
+        return without_halves("".join("".join(unpacked(segment)) for segment in self._segments))
 
 
 def call_on_end(
     on_end: Callable[[Ending], object], producer: Producer, surroundings: Surroundings, verdict: Phase
 ) -> None:
     """Runs in a thread of its own, since the source may still be blocked."""
+    if not producer.state.holding:  # it was given up at shutdown, while it waited for its turn
+        return
+    returned = False
     try:
         error = producer.cause if verdict is Phase.FAILED else None
-        ending = Ending(producer.keys.stream_id, verdict.as_ending, error, producer.take_history())
-        surroundings.call("on_end", partial(call_as, None, on_end, ending))
+        segments = [chunks for _, chunks in producer.feed.segments]
+        ending = Ending(producer.keys.stream_id, verdict.as_ending, error, segments)
+        returned = surroundings.call(
+            f"on_end of stream {ending.stream_id!r}", partial(call_as, None, on_end, ending)
+        )
     finally:
-        producer.release_end()
+        producer.release_end(verdict.as_ending if returned else None)

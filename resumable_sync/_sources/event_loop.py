@@ -101,6 +101,7 @@ def _loop(runtime: Runtime) -> asyncio.AbstractEventLoop:
     started = Condition(runtime)
 
     def run() -> None:
+        runtime.event_loop_thread = runtime.native_thread()
         made.append(loop := asyncio.new_event_loop())
         asyncio.set_event_loop(loop)
         started.notify()

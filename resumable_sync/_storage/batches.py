@@ -12,7 +12,7 @@ ESCAPED_PART = "E"
 WHOLE = (PLAIN, ESCAPED)
 # Published only:
 LENGTH = "#"  # the log reaches `end`
-ENDING = "!"  # the body is a phase, and `end` the final length
+ENDING = "!"  # the body is a phase, `end` the final length, and `start` -1 if `on_end` has not returned
 NOTICE = "?"  # to an inbox: an owner stands in place of the life, and the body is a phase
 
 SEPARATOR = "\x1f"

@@ -57,7 +57,9 @@ class PublisherConnection:
                 raise silent
             call = partial(self._call, command, replies, n)
             try:
-                self._services.runtime.spawn("publisher", call)
+                self._services.runtime.spawn(
+                    "publisher", partial(self._services.monitor.deferring_logs, call)
+                )
             except RuntimeError:  # out of threads
                 call()
             # Reads overlap. The others wait, since a stream's batches must arrive in order.

@@ -23,6 +23,7 @@ class Script:
 
 
 APPEND = Script("append", shared=True)
+RENEW = Script("append", shared=True)  # sent apart, since it gets past a full Redis, and text must not
 CLAIM = Script("claim", shared=True)
 STATUS = Script("status", shared=True)
 CANCEL = Script("cancel")

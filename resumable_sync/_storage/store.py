@@ -18,7 +18,9 @@ from .client import Client, milliseconds
 from .keys import Keys
 from .scripts import Route, Runs, Script, Unavailable
 
-ClaimMode = Literal["reserve", "new", "create", "write", "takeover", "deliver", "fail", "time out"]
+ClaimMode = Literal[
+    "reserve", "queue", "new", "create", "write", "takeover", "deliver", "restore", "fail", "time out"
+]
 
 _MOVING_SLOT_DELAY = 0.05
 
@@ -36,6 +38,7 @@ class Terms(NamedTuple):
     append: bool = False
     has_on_end: bool = False
     unwatched_timeout: float | None = None
+    replaced: bool = False  # for a restored stream: an earlier life of its id may have shown text
 
 
 class Status(NamedTuple):
@@ -45,6 +48,8 @@ class Status(NamedTuple):
     unwatched_timeout: float = 0
     message: str | None = None
     unsubscribed: bool = False  # the server that answered has no subscriber for it
+    unsaved: bool = False  # it has an `on_end` that has not returned
+    stalled: bool = False  # Redis is refusing the producer's writes
 
 
 class Page(NamedTuple):
@@ -58,6 +63,7 @@ class Page(NamedTuple):
     batches: Sequence[bytes] = ()
     message: str | None = None
     kept: bytes = b""  # `<life>:<head>` for each earlier life that this one continues; `*` for bare offsets
+    unsaved: bool = False  # it has an `on_end` that has not returned
 
     def continues(self, life: str | None, offset: int, units: int) -> bool:
         """Whether a position that was counted in `life`, or in an unnamed one, holds in this text."""
@@ -147,21 +153,29 @@ class Store:
         self, keys: Keys, mode: ClaimMode, owner: str, inbox: bytes, span: float, terms: Terms = _NO_TERMS
     ) -> Claim | Phase:
         """Returns the phase that stands in the way, if one does."""
-        flags = b"a" * terms.append + b"e" * terms.has_on_end
-        watch = milliseconds(terms.unwatched_timeout) if terms.unwatched_timeout else b""
-        args = mode.encode(), owner.encode(), new_token().encode(), inbox, milliseconds(span), flags, watch
-        answer = self.call(scripts.CLAIM, keys, *args, self._process if inbox else b"")
+        answer = self.call(
+            scripts.CLAIM, keys, *self.claim_arguments(mode, owner, new_token(), inbox, span, terms)
+        )
         verdict, *rest = answer.decode().split(" ")
         if verdict != "claimed":
             return Phase(verdict)
         life, replaced, listeners, head = rest
         return Claim(life, replaced == "1", listeners != "0", head.encode())
 
+    def claim_arguments(
+        self, mode: ClaimMode, owner: str, life: str, inbox: bytes, span: float, terms: Terms
+    ) -> tuple[bytes, ...]:
+        flags = b"a" * terms.append + b"e" * terms.has_on_end + b"r" * terms.replaced
+        watch = milliseconds(terms.unwatched_timeout) if terms.unwatched_timeout else b""
+        process = self._process if inbox else b""
+        return mode.encode(), owner.encode(), life.encode(), inbox, milliseconds(span), flags, watch, process
+
     def read(self, keys: Keys, offset: int, *, utf16: bool = False) -> Page:
         answer = self.call(scripts.READ, keys, b"%d" % offset, b"utf16" if utf16 else b"characters")
-        phase, life, replaced, head, has_text, first, message, kept, *batches = answer
+        phase, life, replaced, head, has_text, first, message, kept, unsaved, *batches = answer
         facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
-        return Page(Phase(phase.decode()), life.decode(), *facts, batches, public_message(message), kept)
+        details = public_message(message), kept, bool(unsaved)
+        return Page(Phase(phase.decode()), life.decode(), *facts, batches, *details)
 
     def status(self, keys: Keys) -> Status:
         return _status(self.call(scripts.STATUS, keys, b"look"))
@@ -177,8 +191,10 @@ class Store:
 
         self.client.submit(Request(scripts.STATUS, keys, (b"follow",), parse))
 
-    def cancel(self, keys: Keys) -> bool:
-        return bool(self.call(scripts.CANCEL, keys, new_token().encode())[0])
+    def cancel(self, keys: Keys) -> tuple[bool, str]:
+        """Whether there was something to stop, and the stream's life."""
+        stopped, life = self.call(scripts.CANCEL, keys, new_token().encode())
+        return bool(stopped), life.decode()
 
     def delete(self, keys: Keys) -> None:
         self.call(scripts.DELETE, keys, b"")
@@ -226,7 +242,7 @@ class Store:
 
 
 def _status(answer: bytes) -> Status:
-    phase, life, head, nobody, watch, message = answer.split(b" ", 5)
+    phase, life, head, nobody, watch, unsaved, stalled, message = answer.split(b" ", 7)
     return Status(
         Phase(phase.decode()),
         life.decode(),
@@ -234,4 +250,6 @@ def _status(answer: bytes) -> Status:
         int(watch or 0) / 1000,
         public_message(message),
         bool(nobody),
+        bool(unsaved),
+        bool(stalled),
     )

@@ -9,6 +9,7 @@ import math
 import random
 import time
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 from .scripts import Unavailable
@@ -48,6 +49,10 @@ class Topology:
             # With no error to act on, a PubSub also does not reconnect behind our back.
             "retry": driver.retry.Retry(driver.backoff.NoBackoff(), 0, supported_errors=()),
         }
+        if provider := self._settings.get("credential_provider"):
+            # A provider of tokens tells only the last client that it was given to of each new one. That must
+            # stay the user's, so ours get nothing but the method that a new connection needs.
+            self._settings["credential_provider"] = SimpleNamespace(get_credentials=provider.get_credentials)
 
     def locate(self, slot: int) -> Address:
         """From what is known, without I/O."""

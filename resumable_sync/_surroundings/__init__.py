@@ -82,10 +82,12 @@ class Surroundings:
                 stack.enter_context(scope())
             yield
 
-    def call(self, name: str, callback: Callable[[], object], *, enter: bool = True) -> None:
-        """Call a user's callback as a source is run, and report what it raises."""
+    def call(self, name: str, callback: Callable[[], object], *, enter: bool = True) -> bool:
+        """Call a user's callback as a source is run, and report what it raises. True if it returned."""
+        succeeded = False
 
         def work() -> None:
+            nonlocal succeeded
             try:
                 with self.entered() if enter else nullcontext():
                     try:
@@ -95,10 +97,12 @@ class Surroundings:
                     except Exception as error:
                         self.report(error)
                         raise
+                succeeded = True  # only now: some apps commit in a teardown function
             except Exception:
                 logger.exception("%s failed", name)
 
         self.run(work) if enter else work()
+        return succeeded
 
     def run_on_loop(
         self, loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, None]]

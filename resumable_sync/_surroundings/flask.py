@@ -10,7 +10,6 @@ from flask import Response, got_request_exception, has_app_context, has_request_
 from flask.globals import app_ctx, request_ctx
 from werkzeug.exceptions import HTTPException
 
-from .._monitor import logger
 from .body import KEPT_BYTES, read_ahead
 from .gate import Gate
 
@@ -67,10 +66,7 @@ class _Flask:
             for name, value in inherited.items():
                 if values.get(name) is value:
                     values.pop(name, None)  # it is for the request's teardown to deal with
-            try:
-                context.pop(error)
-            except Exception:
-                logger.exception("A teardown function failed after a stream's source")
+            context.pop(error)
 
     def run_on_loop(self, loop: object, work: object) -> bool:
         return False  # all of Flask's state is in context variables

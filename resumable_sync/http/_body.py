@@ -16,7 +16,7 @@ from .._errors import (
 from .._following.follower import Follower
 from .._monitor import logger
 from .._states import StreamState
-from ._formats import Encoder
+from ._formats import Encoder, End
 
 _STATES: dict[type, StreamState] = {StreamFailed: StreamState.FAILED, StreamCancelled: StreamState.CANCELLED}
 
@@ -107,7 +107,8 @@ class Body:
             return self._encoder.heartbeat
         if self._closed:  # which is no ending of the stream's
             raise StopIteration
-        text = self._encoder.end(StreamState.DONE, follower.state.life, follower.state.offset) or ""
+        state = follower.state
+        text = self._encoder.end(End(StreamState.DONE, None, state.unsaved), state.life, state.offset) or ""
         self.close()
         if not text:
             raise StopIteration
@@ -129,7 +130,8 @@ class Body:
         else:
             state, message = self._follower.state, getattr(error, "message", None)
             offset = error.offset if isinstance(error, StreamFailed) else state.offset
-            text = self._encoder.end(_STATES.get(type(error), StreamState.LOST), state.life, offset, message)
+            end = End(_STATES.get(type(error), StreamState.LOST), message, state.unsaved)
+            text = self._encoder.end(end, state.life, offset)
         self.close()
         if text is None:
             raise error  # the server drops the connection, and the client sees that the text is cut

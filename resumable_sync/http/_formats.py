@@ -3,7 +3,7 @@
 import json
 import re
 from json.encoder import encode_basestring_ascii
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from .._states import StreamState
 
@@ -28,6 +28,12 @@ def sse(data: object, *, event: str | None = None) -> str:
     return "".join(["event: ", event, "\n"] if event else []) + "".join(
         ["data: ", Encoder._data(text), "\n\n"]
     )
+
+
+class End(NamedTuple):
+    state: StreamState
+    message: str | None = None  # of a PublicError
+    unsaved: bool = False  # it has an `on_end` that has not returned
 
 
 class Encoder:
@@ -57,8 +63,12 @@ class Encoder:
         """`text` stands for the chunk that ends at `end`."""
         return self.chunks([text], life, end)
 
-    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str | None:
-        data = {"state": state} if message is None else {"state": state, "message": message}
+    def end(self, end: End, life: str, offset: int) -> str | None:
+        data: dict[str, object] = {"state": end.state}
+        if end.message is not None:
+            data["message"] = end.message
+        if end.unsaved:
+            data["saved"] = False
         return f"event: end\ndata: {json.dumps(data)}\nid: {life}.{offset}{END_MARK}\n\n"
 
     def reset(self, life: str) -> str:
@@ -114,8 +124,8 @@ class _Framed(Encoder):
         whole = events.endswith("\n\n") and not self._edge.strip()
         return f"{events[:-1]}{self._id_line(life, end)}\n" if whole else events
 
-    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str | None:
-        return f"{self._last_event(state, life, offset)}{super().end(state, life, offset, message)}"
+    def end(self, end: End, life: str, offset: int) -> str | None:
+        return f"{self._last_event(end.state, life, offset)}{super().end(end, life, offset)}"
 
     def _event(self, text: str, life: str, offset: int) -> str:
         if text.startswith(("data:", "event:")) and "\nid" not in text and "\r" not in text:
@@ -141,10 +151,10 @@ class _Protocol(_Framed):
 
     event_source = False
 
-    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str:
-        if state is StreamState.DONE:
-            return self._last_event(state, life, offset)
-        return self.broken(state) if message is None else self._error(state, message)
+    def end(self, end: End, life: str, offset: int) -> str:
+        if end.state is StreamState.DONE:
+            return self._last_event(end.state, life, offset)
+        return self.broken(end.state) if end.message is None else self._error(end.state, end.message)
 
     def broken(self, reason: str) -> str:
         return self._error(reason, f"The stream was interrupted: {reason}.")
@@ -187,8 +197,8 @@ class _Raw(Encoder):
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         return "".join(chunks)
 
-    def end(self, state: StreamState, life: str, offset: int, message: str | None = None) -> str | None:
-        return "" if state is StreamState.DONE else None
+    def end(self, end: End, life: str, offset: int) -> str | None:
+        return "" if end.state is StreamState.DONE else None
 
     def broken(self, reason: str) -> None:
         return None

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 
 from resumable_sync import ResumableStreamContext, current_stream
 from resumable_sync.celery import streaming_task
@@ -64,3 +65,18 @@ def appending(self):
     yield from steered.source(
         self.request.id, retry=lambda: self.retry(countdown=0), pid=lambda: str(os.getpid())
     )
+
+
+@streaming_task(app, context)
+def chatty():
+    try:
+        while True:
+            yield "row\n"
+    except SoftTimeLimitExceeded:
+        yield "out of time"
+        return "partial"
+
+
+@app.task
+def divide(number):
+    return 6 // number

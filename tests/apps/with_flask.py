@@ -1,4 +1,5 @@
 import os
+import time
 from functools import partial
 
 from flask import Flask, current_app, g, request, stream_with_context
@@ -36,6 +37,13 @@ def stream(stream_id):
     headers = {"Connection": "keep-alive", "cache-control": "no-cache", "X-Worker": str(os.getpid())}
     source = sources[request.args.get("start")]()
     return streams.response(stream_id, source, headers=headers, **steered.options(request.args))
+
+
+@app.post("/saving/<stream_id>")
+def saving(stream_id):
+    seconds = float(request.args["seconds"])
+    streams.context.start(stream_id, lambda: time.sleep(600), on_end=lambda ending: time.sleep(seconds))
+    return ""
 
 
 @app.teardown_appcontext

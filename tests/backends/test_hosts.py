@@ -9,6 +9,7 @@ import time
 import pytest
 import redis
 from redis.crc import key_slot
+from redis.credentials import StreamingCredentialProvider
 from support import servers
 from support.backends import documented_acl_rule
 from support.processes import kill_tree
@@ -263,3 +264,33 @@ def test_two_threads_never_use_one_tls_connection_at_once(connect, guarded, monk
             assert next(reader) == token
         follow_and_cancel(here, there)
     assert overlaps == []
+
+
+def test_a_provider_of_tokens_goes_on_telling_the_users_own_cluster_client(stack, connect):
+    class Provider(StreamingCredentialProvider):
+        def get_credentials(self):
+            return "default", "any"
+
+        def on_next(self, callback):
+            callbacks.append(callback)
+
+        def on_error(self, callback):
+            pass
+
+        def is_streaming(self):
+            return True
+
+    [node], callbacks = stack.enter_context(servers.cluster(1)), []
+    context = connect(redis.RedisCluster("127.0.0.1", node.port, credential_provider=Provider()))
+    list(context.resumable_stream("s", ["a"]))
+    users = callbacks[:]
+
+    def maps_asked_for():
+        return node.client.info("commandstats")["cmdstat_cluster|slots"]["calls"]
+
+    for _ in range(2):  # the first refresh is over once the second has begun
+        before = maps_asked_for()
+        node.client.client_kill_filter(_type="normal")
+        context.has_existing_stream("s")
+        wait_until(lambda before=before: maps_asked_for() > before)
+    assert callbacks == users

@@ -43,6 +43,14 @@ def judge_on_end(by_kind):
     for attempt, entry in saving.items():
         if len(saved[attempt]) > 1 or (not saved[attempt] and entry["pid"] in survivors):
             yield f"on_end was called {len(saved[attempt])} times: {attempt}"
+    for entry in by_kind["stored"]:
+        found = pieces(entry)
+        if found and (attempt := found[-1][0]) in saving and entry["saved"] is not False:
+            returned = [
+                (each["state"], "".join(each["chunks"])) for each in saved[attempt] if not each["fails"]
+            ]
+            if not entry["saved"] or (entry["state"], *entry["chunks"]) not in returned:
+                yield f"not saved, and does not say so: {attempt}"
     for entry in by_kind["transcript"]:
         found = pieces(entry)
         if entry["ending"] == "clean" and len(found) == 1 and found[0][0] in saving:

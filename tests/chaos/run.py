@@ -10,13 +10,17 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import redis
 from support import servers
 from support.processes import MODES, TESTS, free_port, kill_tree, running
 from support.proxy import Proxy
-from support.waiting import background
+from support.waiting import background, wait_until
+
+from resumable_sync import BackendUnavailable, ResumableStreamContext, StreamExpired
 
 from .checker import judge
 
@@ -49,9 +53,19 @@ def plan_jobs(dice, streams):
     return sorted(jobs, key=lambda planned: planned[0])
 
 
+def _connected(kind, port):
+    with contextlib.suppress(redis.RedisError, redis.exceptions.RedisClusterException):  # a node is rejoining
+        return kind("127.0.0.1", port)
+
+
+def _all_ended(context):
+    with contextlib.suppress(BackendUnavailable):
+        return all(info.state != "running" for info in context.list_streams())
+
+
 class Rig:
     def __init__(self, stack, package, topology):
-        self.stack = stack
+        self.stack, self.topology = stack, topology
         if topology == "sentinel":  # which gives out the servers' own addresses, so no proxy is in the way
             self.sentinel, *self.servers = stack.enter_context(servers.sentinel())
             self.proxies = [None] * 2
@@ -94,6 +108,20 @@ class Rig:
         return [
             json.loads(line) for file in self.folder.iterdir() for line in file.read_text().split("\n")[:-1]
         ]
+
+    def stored_streams(self):
+        """What an operator sees once the workers have gone."""
+        if self.topology == "sentinel":
+            client = self.sentinel.master_for("main")
+        else:
+            kind = redis.RedisCluster if self.topology == "cluster" else redis.Redis
+            client = wait_until(partial(_connected, kind, self.servers[0].port), 30)
+        with ResumableStreamContext(client) as context:
+            wait_until(partial(_all_ended, context), 30)  # a worker may have been killed just now
+            for info in context.list_streams():
+                with contextlib.suppress(StreamExpired):
+                    text = context.snapshot(info.stream_id).text
+                    yield {"kind": "stored", "id": info.stream_id, "chunks": [text], **asdict(info)}
 
     def check_ttls(self):
         for server in self.servers:
@@ -267,7 +295,7 @@ def run(seed, streams, faults, topology="server", kinds=None, package=None):
             worker.stdin.close()
         problems = [f"a worker exited with {code}" for worker in rig.workers if (code := worker.wait(60))]
         rig.check_ttls()
-        journal = rig.journal()
+        journal = [*rig.journal(), *rig.stored_streams()]
 
     problems += judge(journal, {job["id"] for *_, job in jobs if job["do"] == "delete"}, rig.losses)
     problems += [f"no TTL: {key}" for key in rig.without_ttl]

@@ -9,5 +9,5 @@ def text_of(attempt):
     chunks = []
     for n in range(dice.choice([1, 3, 10, 30, 60])):
         size = 40_000 if dice.random() < 0.002 else dice.randrange(4)
-        chunks.append(f"{attempt}:{n:02}:" + dice.choice(["x", "x", "😀", "\x1f", "\ud800", "\r\n"]) * size)
+        chunks.append(f"{attempt}:{n:02}:" + dice.choice(["x", "x", "😀", "\x1f", "\udc00", "\r\n"]) * size)
     return chunks, dice.random() < 0.1

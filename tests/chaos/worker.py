@@ -106,7 +106,10 @@ def write(job):
 def start(method, job):
     def save(ending):
         time.sleep(random.choice([0, 0.02]))
-        record(kind="saved", state=ending.state, chunks=ending.chunks, ended=time.time(), **job)
+        fails = random.random() < 0.1
+        record(kind="saved", fails=fails, state=ending.state, chunks=ending.chunks, ended=time.time(), **job)
+        if fails:
+            raise OnPurpose
 
     options = {"on_end": save} if job["saves"] else {}
     read(job, method(job["id"], lambda: source(job), **options))

@@ -7,7 +7,7 @@ from support.sources import Feeder, take
 
 from resumable_sync import Utf16Offset
 
-AWKWARD = ["😀", "\0", "\r\n", "\r", "\ud83d", "\ude00", "\x1f", "\\", "\\x1f", "é", " ", "\u2028", "\ufeff"]
+AWKWARD = ["😀", "\0", "\r\n", "\r", "\ud83d.", "\ude00", "\x1f", "\\", "\\x1f", "é", " ", "\u2028", "\ufeff"]
 CONTROL_LOOKALIKES = ["0123456789ab 0 0 ! done", "- 0 0 - ", "@0-0", "\n\n\nDONE_SENTINEL", "running"]
 chunk = st.lists(st.sampled_from(AWKWARD + CONTROL_LOOKALIKES) | st.text(max_size=4), max_size=4).map("".join)
 ids = map(str, itertools.count())

@@ -122,3 +122,12 @@ def test_a_snapshot_of_a_running_stream_that_redis_has_forgotten_is_an_error(con
     with context.writer("s", append=True):
         server.client.delete(*server.client.keys(f"{prefix}*"))
         assert type(background(context.snapshot, "s").exception(10)) is StreamExpired
+
+
+def test_last_lines_reads_a_long_chunk_only_once_on_its_way_back(connect, own_server):
+    context = connect(own_server.url)
+    with context.writer("s") as log:
+        log.writelines(["first\n", "x" * 4_000_000 + "\n", "last\n"])
+    before = own_server.client.info("stats")["total_net_output_bytes"]
+    assert len(context.snapshot("s", last_lines=2).text) == 4_000_006
+    assert own_server.client.info("stats")["total_net_output_bytes"] - before < 14_000_000

@@ -199,7 +199,7 @@ def test_a_lost_producers_text_can_be_saved_from_a_snapshot(here, there):
     assert (there.snapshot("s").text, there.snapshot("s").state) == ("a", "lost")
 
 
-def test_a_sealed_stream_cannot_be_taken_over_and_is_not_done_without_its_log(connect, server, prefix):
+def test_a_sealed_stream_cannot_be_taken_over_and_its_log_is_stored_again(connect, server, prefix):
     def on_end(ending):
         refusals.append(background(partial(connect().writer, restart=True), "s").exception())
         server.client.delete(f"{prefix}:{{s}}:log")
@@ -207,7 +207,7 @@ def test_a_sealed_stream_cannot_be_taken_over_and_is_not_done_without_its_log(co
     refusals, context = [], connect()
     context.start("s", ["x" * 30_000] * 40, on_end=on_end)
     wait_until(lambda: not context.stats().producers)
-    assert (type(refusals[0]), context.has_existing_stream("s")) == (StreamExists, "lost")
+    assert (type(refusals[0]), context.snapshot("s").text) == (StreamExists, "x" * 30_000 * 40)
 
 
 def test_the_on_end_of_a_stream_that_a_source_started_is_not_inside_that_source(connect):

@@ -12,6 +12,9 @@ pytestmark = pytest.mark.slow
 
 # Each build has one safeguard cut out: (file, the safeguard, what stands in its place).
 BROKEN_BUILDS = {
+    "every save counts": [
+        ("_sources/ending.py", "verdict.as_ending if returned else None", "verdict.as_ending")
+    ],
     "no gap repair": [("_following/remote.py", "if start != self.end:", "if False:")],
     "no fencing": [
         ("_storage/lua/append.lua", "f[1] ~= owner", "not f[1]"),
@@ -35,7 +38,8 @@ def test_the_checker_catches_a_broken_build(build, tmp_path):
         assert text.count(safeguard) == 1
         (package / name).write_text(text.replace(safeguard, nothing))
     problems, _, report = run(seed=2, streams=150, faults=12, kinds=["lose_messages"], package=tmp_path)
-    assert any(problem.startswith("wrong text") for problem in problems), report
+    expected = "not saved" if build == "every save counts" else "wrong text"
+    assert any(problem.startswith(expected) for problem in problems), report
 
 
 def test_the_checker_catches_a_silent_short_end():

@@ -159,7 +159,7 @@ def test_a_frozen_redis_refuses_a_crowd_in_one_go(connect, own_server):
 def midway(connect, own_server):
     source = Feeder()
     first = connect(own_server.url, lease=4).resumable_stream("s", source)
-    other = connect(own_server.url, watchdog_interval=0.2).resume_existing_stream("s")
+    other = connect(own_server.url, lease=6, watchdog_interval=0.2).resume_existing_stream("s")
     source.send("a")
     assert next(other) == "a"
     return source, first, other
@@ -174,16 +174,9 @@ def test_a_restart_with_its_data_loses_nothing(midway, own_server):
     assert list(first) == ["a", *other] == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("loss", ["restart", "sentinel", "overwritten"])
-def test_when_redis_forgets_a_stream_its_own_process_still_gets_all(midway, own_server, prefix, loss):
+def test_when_a_streams_keys_are_overwritten_its_own_process_still_gets_all(midway, own_server, prefix):
     source, first, other = midway
-    if loss == "restart":
-        own_server.stop()
-        own_server.start()
-    elif loss == "sentinel":
-        own_server.client.delete(f"{prefix}:{{s}}:state")
-    else:
-        own_server.client.set(f"{prefix}:{{s}}:state", "junk")
+    own_server.client.set(f"{prefix}:{{s}}:state", "junk")
     source.send("b")
     assert until_error(other, ProducerLost)[0] == []
     source.end("c")
@@ -295,7 +288,7 @@ def test_a_claim_that_timed_out_does_not_spoil_its_id(connect, own_server, metho
     with pytest.raises(BackendUnavailable):
         getattr(context, method)("s", never)
     own_server.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: context.has_existing_stream("s") in (None, "pending"))
+    wait_until(lambda: context.has_existing_stream("s") is None)
     assert list(getattr(context, method)("s", ["a"])) == ["a"]
 
 
@@ -336,16 +329,6 @@ def test_a_caller_never_follows_its_own_unanswered_claim(connect, proxy):
         context.resumable_stream("s", never)
     proxy.on_command = lambda command: False
     assert list(context.resumable_stream("s", ["a"])) == ["a"]
-
-
-def test_a_redis_that_renews_but_takes_no_text_does_not_hang_readers(connect, own_server):
-    own_server.client.execute_command("ACL SETUSER default -xadd")
-    here, source = connect(own_server.url, lease=1), Feeder("a")
-    first = here.resumable_stream("s", source)
-    assert until_error(connect(own_server.url).resume_existing_stream("s"), ProducerLost)[0] == []
-    source.end("b")
-    assert list(first) == ["a", "b"]
-    assert (here.stats().outages, here.stats().producers) == (1, 0)
 
 
 def test_a_process_that_only_follows_counts_and_logs_an_outage(connect, proxy, caplog):

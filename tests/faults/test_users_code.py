@@ -1,9 +1,11 @@
 """Log handlers and callbacks that block must hold up no stream."""
 
+import io
 import logging
 import threading
 
 import pytest
+import redis
 from support.sources import Feeder, until_error
 from support.waiting import background, wait_until
 
@@ -76,3 +78,16 @@ def test_an_on_stop_that_hangs_holds_up_no_stream_and_no_other_callback(connect,
     assert background(until_error, reader, StreamCancelled).result(10)[0] == []
     assert (stopped.wait(10), [ending.state for ending in endings]) == (True, ["cancelled"])
     assert background(list, context.resumable_stream("t", ["b"])).result(10) == ["b"]
+
+
+def test_no_handlers_lock_holds_up_the_threads_that_talk_to_redis(connect, proxy, add_handler):
+    class Provider(redis.CredentialProvider):
+        def get_credentials(self):
+            logging.getLogger("a.cloud.sdk").warning("signing in")
+            return "default", "any"
+
+    add_handler(handler := logging.StreamHandler(output := io.StringIO()))
+    context = connect(redis.Redis("127.0.0.1", proxy.port, credential_provider=Provider()))
+    with handler.lock:  # as a job holds it while its write waits for Redis
+        assert background(lambda: list(context.resumable_stream("s", ["a"]))).result(10) == ["a"]
+    wait_until(lambda: "signing in" in output.getvalue())

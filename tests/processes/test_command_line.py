@@ -47,6 +47,14 @@ def test_list_show_cancel_and_delete(connect, run):
     assert run("show", "running") == (1, "", "resumable-sync: stream 'running' is unknown\n")
 
 
+def test_a_save_that_failed_is_shown(connect, run):
+    list(connect().resumable_stream("s", ["a"], on_end=lambda ending: 1 / 0))
+    header, row = run("list")[1].splitlines()
+    assert row[header.index("SAVED") :].startswith("no ")
+    assert ["saved", "no"] in [line.split() for line in run("show", "s")[1].splitlines()]
+    assert json.loads(run("show", "s", "--json")[1])["saved"] is False
+
+
 def test_a_redis_that_is_down_is_one_line_without_the_password(run):
     url = f"redis://:hunter2@127.0.0.1:{free_port()}"
     code, _, error = run("check", "--url", url)

@@ -12,6 +12,7 @@ from resumable_sync import (
     StreamRestarted,
     Utf16Offset,
 )
+from resumable_sync.http import respond
 
 CHUNKS = ["a😀", "\x1f", "\ud800", "long" * 20_000, "z"]
 
@@ -77,6 +78,7 @@ def test_an_old_worker_can_use_an_id_that_was_deleted_here(old, connect):
         context.resume_existing_stream("s", 1)
 
 
+@pytest.mark.parametrize("old", ["0.1.0"], indirect=True)
 def test_details_are_those_of_the_current_life_only(old, connect):
     context = connect()
     until_error(context.resumable_stream("s", Feeder(PublicError("old news"))), StreamFailed)
@@ -84,3 +86,26 @@ def test_details_are_those_of_the_current_life_only(old, connect):
         say(list(connect().create_new_resumable_stream("s", ["ab"])))
     """).hear()
     assert list(context.list_streams()) == [StreamInfo("s", "done", 2, None, None, None, None, None)]
+
+
+@pytest.mark.parametrize("old", ["0.2.0"], indirect=True)
+def test_nothing_is_said_of_an_old_workers_save(old, connect):
+    context = connect()
+    until_error(context.resumable_stream("s", Feeder(KeyError()), on_end=bool), StreamFailed)
+    old("""
+        say(list(connect().create_new_resumable_stream("s", ["a"], on_end=lambda ending: 1 / 0)))
+    """).hear()
+    assert context.info("s").saved is None
+    assert b"saved" not in b"".join(respond(context, {}, "s").body)
+
+
+def test_an_old_worker_hears_of_an_ending_that_was_not_saved(old, connect):
+    connect().start("s", source := Feeder("a"), on_end=lambda ending: 1 / 0)
+    worker = old("""
+        reader = connect(watchdog_interval=600).resume_existing_stream("s")
+        say(next(reader))
+        say(list(reader))
+    """)
+    assert worker.hear() == "a"
+    source.end("b")
+    assert worker.hear() == ["b"]

@@ -25,6 +25,10 @@ class Redis:
         return "".join("".join(batches.chunks_of(*batches.parse(batch)[3:])) for _, batch in self.log)
 
     def apply(self, change):
+        if change.action == b"restore":
+            if self.phase is Phase.UNKNOWN:
+                self.phase, self.log = Phase.RUNNING, []
+            return None
         if self.phase not in (Phase.RUNNING, Phase.STOPPING):
             return self.phase
         if change.action == b"announce":
@@ -35,7 +39,9 @@ class Redis:
             self.log.append((change.value, change.batch))
             return Phase.STOPPING if self.phase is Phase.STOPPING else 1
         if change.action != b"running":
-            self.phase = Phase.CANCELLED if self.phase is Phase.STOPPING else Phase(change.action.decode())
+            self.phase = (
+                Phase.CANCELLED if self.phase is Phase.STOPPING else Phase(change.value.decode().split()[0])
+            )
         return self.phase
 
 
@@ -43,7 +49,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.feed, self.redis = Feed(stream_keys("p", "s"), ""), Redis()
-        self.state = ProducerState("owner", self.feed, lease=10)
+        self.state = ProducerState("owner", self.feed)
         self.state.claimed(Claim("life", False, True))
         self.text, self.now, self.in_flight, self.old_requests, self.outcome = "", 1, [], [], None
 
@@ -151,5 +157,5 @@ def test_the_sealed_ending_is_stored_even_if_a_failover_lost_the_seal():
     state.next_changes(always_publish=False)
     state.answered([Sealed(Phase.CANCELLED)])
     assert (state.verdict, state.ending_for_readers, state.in_a_hurry) == (Phase.CANCELLED, None, False)
-    state.release()
-    assert [change.action for change in state.next_changes(always_publish=False)] == [b"cancelled"]
+    state.release(None)
+    assert [change.value.split() for change in state.next_changes(always_publish=False)] == [[b"cancelled"]]

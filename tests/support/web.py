@@ -6,6 +6,7 @@ import sqlite3
 import sys
 import tempfile
 import uuid
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -50,7 +51,7 @@ class Steering:
 
 @contextlib.contextmanager
 def site(redis, app, server="wsgiref", *arguments, url=None, env=None):
-    """Yields an HTTP client for the site; `.process` is its server and `.database` its SQLite file."""
+    """Yields an HTTP client for the site; `.process` is its server, `.log()` that one's errors."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         database = Path(folder).resolve() / "test.sqlite3"
@@ -65,12 +66,24 @@ def site(redis, app, server="wsgiref", *arguments, url=None, env=None):
         name, *rest = SERVERS[server].format(app=app, port=port).split()
         uwsgi = [Path(sys.executable).with_name(name), "--home", sys.prefix]
         command = [*(uwsgi if name == "uwsgi" else [sys.executable, "-m", name]), *rest, *arguments]
+        log = Path(folder, "log")
         with (
-            running(command, port=port, env=env) as process,
+            _shown_at_the_end(log) as output,
+            running(command, port=port, env=env, stderr=output) as process,
             httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client,
         ):
             client.process, client.database, client.kind = process, database, server
+            client.log = partial(log.read_text, errors="replace")
             yield client
+
+
+@contextlib.contextmanager
+def _shown_at_the_end(log):
+    with log.open("ab") as output:
+        try:
+            yield output
+        finally:
+            sys.stderr.write(log.read_text(errors="replace"))
 
 
 @contextlib.contextmanager

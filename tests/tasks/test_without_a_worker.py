@@ -4,6 +4,7 @@ from celery.exceptions import Ignore, Reject
 from kombu.exceptions import OperationalError
 from support.processes import free_port
 from support.sources import until_error
+from support.waiting import background
 
 from resumable_sync import ProducerLost, StreamFailed
 from resumable_sync.celery import streaming_task
@@ -145,3 +146,51 @@ def test_a_failure_never_hits_a_stream_that_another_worker_has_just_claimed(conn
     with writers[0] as writer:
         writer.write("a")
     assert list(other.resume_existing_stream("s")) == ["a"]
+
+
+def test_a_reservation_ends_when_its_task_expires(context):
+    task = streaming_task(Celery(broker="memory://"), context, shared=False)(count)
+    reader = context.resume_existing_stream(task.apply_async([1], expires=0.2).id)
+    assert type(background(list, reader).exception(10)) is ProducerLost
+
+
+@pytest.mark.parametrize("how", ["returns", "ignores"])
+def test_a_task_whose_body_is_skipped_fails_its_stream(eager, context, how):
+    class Base(Task):
+        def before_start(self, *args):
+            if how == "ignores":
+                raise Ignore
+
+        def __call__(self, *args):
+            return "a duplicate is running"
+
+    assert context.has_existing_stream(eager(base=Base)(count).delay(1).id) == "failed"
+
+
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_task_that_django_queues_on_commit_can_be_followed_at_once(child, rolls_back):
+    code = f"""
+        import django
+        from celery import Celery
+        from django.conf import settings
+        from django.db import transaction
+        from resumable_sync.celery import streaming_task
+        settings.configure(DATABASES=dict(default=dict(ENGINE="django.db.backends.sqlite3", NAME=":memory:")))
+        django.setup()
+        app, context = Celery(task_cls="celery.contrib.django.task:DjangoTask"), connect()
+        app.conf.task_always_eager = True
+
+        @streaming_task(app, context)
+        def job():
+            yield "a"
+
+        with transaction.atomic():
+            job.apply_async_on_commit(task_id="s")
+            reader = context.resume_existing_stream("s")
+            transaction.set_rollback({rolls_back})
+        try:
+            say(list(reader))
+        except StreamFailed:
+            say("failed")
+    """
+    assert child(code).hear() == ("failed" if rolls_back else ["a"])

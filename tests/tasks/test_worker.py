@@ -13,7 +13,7 @@ from unittest import mock
 
 import psutil
 import pytest
-from celery import chain
+from celery import chain, chord
 from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError
 from support.processes import running
 from support.sources import take, until_error
@@ -21,6 +21,7 @@ from support.waiting import background, wait_until
 from support.web import Steering
 
 from resumable_sync import ProducerLost, StreamCancelled, StreamFailed, StreamInterrupted, StreamRestarted
+from resumable_sync.celery import streaming_task
 from resumable_sync.http import respond
 
 POOLS = {"prefork": ["--max-tasks-per-child=1"], "gevent": [], "threads": []}
@@ -254,3 +255,49 @@ def test_append_keeps_the_log_across_a_retry_and_a_killed_worker(start, tasks):
     job.send("three", None)
     assert [first, *job.follow()] == ["one", "one", pid, "three"]
     assert list(tasks.context.resume_existing_stream(job.id, after=job.reader.cursor)) == ["three"]
+
+
+@prefork_only
+def test_a_soft_time_limit_reaches_the_task_wherever_it_lands(tasks):
+    results = [tasks.chatty.apply_async(soft_time_limit=0.3) for _ in range(6)]
+    assert [result.get(60) for result in results] == ["partial"] * 6
+    assert tasks.context.snapshot(results[0].id, last_lines=2).text == "row\nout of time"
+
+
+@pytest.mark.parametrize(
+    ("tasks", "limit"),
+    [("prefork", "soft_time_limit"), ("prefork", "time_limit"), ("gevent", "time_limit")],
+    indirect=["tasks"],
+)
+def test_a_time_limit_ends_the_command_that_the_task_waits_for(start, tasks, limit):
+    job = start(task=tasks.quiet_subprocess, **{limit: 1})
+    command = psutil.Process(int(next(job.reader)))
+    assert type(background(list, job.reader).exception(30)) in (StreamFailed, ProducerLost)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: command.status() == psutil.STATUS_ZOMBIE)
+
+
+@prefork_only
+def test_a_task_that_the_worker_does_not_know_or_cannot_read_fails_its_stream(tasks):
+    @streaming_task(tasks.app, tasks.context, shared=False)
+    def newer():
+        yield "a"
+
+    for result in (newer.delay(), tasks.double.apply_async([1], serializer="pickle")):
+        assert (
+            type(background(list, tasks.context.resume_existing_stream(result.id)).exception(30))
+            is StreamFailed
+        )
+
+
+@prefork_only
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+@pytest.mark.parametrize("number", [2, 0])
+def test_a_later_step_can_be_followed_at_once_and_fails_with_an_earlier_one(tasks, shape, number):
+    first = tasks.divide.s(number).set(countdown=1)
+    last = (chain(first, tasks.double.s()) if shape == "chain" else chord([first], tasks.double.s())).delay()
+    reading = background(list, tasks.context.resume_existing_stream(last.id))
+    if number:
+        assert reading.result(30) == ["doubling 3" if shape == "chain" else "doubling [3]"]
+    else:
+        assert type(reading.exception(30)) is StreamFailed

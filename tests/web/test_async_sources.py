@@ -123,3 +123,24 @@ def test_an_async_iterable_that_is_not_needed_is_closed(connect):
     context.reserve("s")
     context.resumable_stream("s", Reply())
     assert closed.wait(10)
+
+
+def test_an_async_source_that_would_wait_for_a_stream_is_refused_and_stops_no_other(child, mode):
+    code = """
+        async def inner():
+            yield "b"
+
+        async def outer():
+            yield "a"
+            yield next(reader)
+
+        context = connect()
+        context.reserve("inner")
+        reader = context.resume_existing_stream("inner")
+        try:
+            list(context.resumable_stream("outer", outer))
+        except StreamFailed as error:
+            say([str(error.__cause__), *context.create_new_resumable_stream("inner", inner)])
+    """
+    error, chunk = child(code, mode).hear()
+    assert ("a plain generator" in error, chunk) == (True, "b")

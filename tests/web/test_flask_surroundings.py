@@ -14,7 +14,7 @@ from sqlalchemy import inspect
 from support.sources import Feeder, never, until_error
 from support.waiting import background, wait_until
 
-from resumable_sync import StreamCancelled, StreamFailed
+from resumable_sync import PublicError, StreamCancelled, StreamFailed
 from resumable_sync.flask import ResumableStreams
 
 WAYS = {
@@ -218,3 +218,40 @@ def test_a_copy_of_the_request_context_does_not_end_the_view(app, context):
 
     app.test_client().post("/")
     assert list(context.list_streams()) == []
+
+
+@pytest.mark.parametrize("before", ["failed", "lost", "pending"])
+def test_a_start_whose_request_fails_leaves_what_was_there(app, context, server, prefix, before):
+    @app.post("/")
+    def retry():
+        context.start("s", never)
+        abort(503)
+
+    if before == "pending":
+        context.reserve("s")
+        reader = context.resume_existing_stream("s")
+    else:
+        next(reader := context.resumable_stream("s", source := Feeder("old"), on_end=bool))
+        context.close(0) if before == "lost" else source.send(PublicError("Sorry."))
+        wait_until(lambda: context.info("s").saved)
+    known = context.info("s"), context.snapshot("s")
+    app.test_client().post("/")
+    assert (context.info("s"), context.snapshot("s")) == known
+    assert all(server.client.pttl(key) > 0 for key in server.client.keys(f"{prefix}*"))
+    context.start("s", ["new"])
+    assert list(reader if before == "pending" else context.resume_existing_stream("s")) == ["new"]
+
+
+def test_a_save_whose_teardown_fails_is_not_saved_but_a_source_is_still_done(app, context):
+    @app.teardown_appcontext
+    def commit(error):
+        if "row" in g:
+            raise ConnectionError
+
+    def add_row(*_):
+        g.row = 1
+        return ["a"]
+
+    with app.app_context():
+        assert list(context.resumable_stream("s", add_row, on_end=add_row)) == ["a"]
+    assert context.info("s").saved is False

@@ -226,3 +226,33 @@ def test_no_source_runs_for_a_view_that_middleware_has_given_up_on(server, conne
         source.wait_for("in the view")
         wait_until(lambda: context.has_existing_stream(source.id) is None)
     assert source.notes() == ["in the view"]
+
+
+def test_a_burst_of_endings_reaches_a_stock_postgresql(child, stack, mode):
+    port = stack.enter_context(postgres())
+    code = f"""
+        import django
+        from django.conf import settings
+        from django.db import connection
+        place = dict(HOST="127.0.0.1", PORT={port}, USER="postgres", NAME="postgres")
+        settings.configure(DATABASES={{"default": {{"ENGINE": "django.db.backends.postgresql", **place}}}})
+        django.setup()
+
+        def source():
+            go.wait()
+            yield "a"
+
+        def save(ending):
+            connection.cursor().execute("insert into answers values (%s)", [ending.text])
+            time.sleep(0.1)
+
+        (cursor := connection.cursor()).execute("create table answers (text text)")
+        context, go = connect(), threading.Event()
+        for n in range(300):
+            context.start(str(n), source, on_end=save)
+        go.set()
+        context.close(60)
+        cursor.execute("select count(*) from answers")
+        say(*cursor.fetchone())
+    """
+    assert child(code, mode).hear(90) == 300

@@ -26,7 +26,7 @@ def test_spans_nest_and_metrics_reach_prometheus_without_any_text(connect, stack
         raise KeyError("private")
 
     with tracer.start_as_current_span("view"):
-        until_error(context.resumable_stream("s", source), StreamFailed)
+        until_error(context.resumable_stream("s", source, on_end=lambda ending: 1 / 0), StreamFailed)
     wait_until(lambda: len(spans.get_finished_spans()) == 3)
     view, stream, model = sorted(spans.get_finished_spans(), key=lambda span: span.start_time)
     assert (stream.parent, model.parent) == (view.context, stream.context)
@@ -37,7 +37,13 @@ def test_spans_nest_and_metrics_reach_prometheus_without_any_text(connect, stack
     stack.callback(server.shutdown)
     page = httpx.get(f"http://127.0.0.1:{server.server_port}", trust_env=False).text
     values = {line.split("{")[0].split()[0]: line.split()[-1] for line in page.splitlines()}
-    for name in ("endings_total", "duration_seconds_count", "time_to_first_chunk_seconds_count", "producers"):
+    for name in (
+        "endings_total",
+        "unsaved_total",
+        "duration_seconds_count",
+        "time_to_first_chunk_seconds_count",
+        "producers",
+    ):
         assert values[f"resumable_sync_{name}"] == "1.0"
     assert "private" not in page + stream.to_json()
 

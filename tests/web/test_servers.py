@@ -33,9 +33,8 @@ def start_and_leave(web, source):
         return response.headers["x-worker"]
 
 
-def wait_for_line(capfd, text):
-    lines = []
-    wait_until(lambda: lines.append(capfd.readouterr().err) or text in "".join(lines))
+def wait_for_line(web, text):
+    wait_until(lambda: text in web.log())
 
 
 @pytest.mark.parametrize("name", ["waitress", "flask run", "gthread", "gevent"])
@@ -76,13 +75,13 @@ def test_a_quiet_stream_outlasts_nginxs_read_timeout_and_is_not_buffered(server,
 @pytest.mark.parametrize("preload", [[], ["--preload"]], ids=["plain", "preload"])
 @pytest.mark.parametrize("name", ["gevent", "gthread"])
 @pytest.mark.parametrize("deploy", ["TERM", "HUP", "max_requests"])
-def test_a_deploy_lets_a_producer_finish(server, source, context, capfd, name, preload, deploy):
+def test_a_deploy_lets_a_producer_finish(server, source, context, name, preload, deploy):
     recycle = ["--max-requests", "1"] if deploy == "max_requests" else []
     with site(server, "with_flask", name, *preload, *recycle, env={"USE_AT_IMPORT": "1"}) as web:
         worker = start_and_leave(web, source)
         if not recycle:
             web.process.send_signal(getattr(signal, f"SIG{deploy}"))
-        wait_for_line(capfd, f"Worker exiting (pid: {worker})")
+        wait_for_line(web, f"Worker exiting (pid: {worker})")
         source.send({"do": "pool"}, None)
         assert list(context.resume_existing_stream(source.id)) == ["a", "pooled"]
         if deploy == "TERM":
@@ -152,12 +151,12 @@ def test_uwsgi_workers_do_not_share_what_the_master_opened(server, context, sour
 
 
 @pytest.mark.parametrize("name", ["uwsgi", "uwsgi gevent"])
-def test_a_uwsgi_reload_lets_a_producer_finish(server, source, context, capfd, name):
+def test_a_uwsgi_reload_lets_a_producer_finish(server, source, context, name):
     with site(server, "with_flask", name) as web:
         start_and_leave(web, source)
         wait_until(lambda: web.get("/readers", headers={"Connection": "close"}).json() == 0)
         web.process.send_signal(signal.SIGHUP)
-        wait_for_line(capfd, "Gracefully killing worker")
+        wait_for_line(web, "Gracefully killing worker")
         time.sleep(1.5)  # a worker that does not wait is gone by now
         source.send("b", None)
         assert list(context.resume_existing_stream(source.id)) == ["a", "b"]
@@ -174,3 +173,18 @@ def test_a_source_that_is_given_up_cleans_up_and_is_logged(server, source, capfd
             web.process.wait(15)
     assert source.notes() == ["started", "closed"]
     assert f"Stream {source.id!r} was given up" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["gevent", "gthread"])
+def test_at_a_deploy_sources_are_given_up_in_time_for_their_saves(server, context, source, name):
+    ids = [f"{source.id}-{n}" for n in range(80)]
+    with site(server, "with_flask", name, "--graceful-timeout", "10", env=LONG_LEASE) as web:
+        for stream_id in ids:
+            web.post(f"/saving/{stream_id}?seconds=0.3")
+        web.post(f"/saving/{source.id}?seconds=600")
+        web.process.terminate()
+        web.process.wait(20)
+        log = web.log()
+    assert {(context.info(each).state, context.info(each).saved) for each in ids} == {("lost", True)}
+    assert context.info(source.id).saved is False
+    assert (log.count("was not saved"), f"{source.id!r} was not saved" in log) == (1, True)

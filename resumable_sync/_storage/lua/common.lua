@@ -9,6 +9,7 @@ local VERSION, EMPTY, NOTHING = '1', '0-0', '- 0 0 - ' -- the last is a message 
 local PUBLISH = ARGV[1] -- SPUBLISH on a cluster
 local LEASE, RETENTION, SENTINEL_TTL = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local MAY_BE_REPLICA = ARGV[5] == 'probe'
+local MARKER_TTL = 4 * LEASE -- for a producer whose stream Redis has lost to come and find the marker
 local ARGUMENTS = 5 -- a script's own come after these
 
 local clock
@@ -34,33 +35,51 @@ local function ran_out_before_restart(deadline)
 end
 
 -- These hold only while the field `of` names the current life: release 0.1 claims without clearing them.
-local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'watch', 'watched', 'kept'}
+local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'show_at', 'stalled',
+  'watch', 'watched', 'kept'}
+local FIELDS = {'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper', 'of', 'no_release',
+  unpack(DETAILS)}
 
 local UNKNOWN = {phase = 'unknown', life = '', replaced = '0', head = EMPTY}
 for _, name in ipairs(DETAILS) do
   UNKNOWN[name] = ''
 end
 
--- `phase` is the state as the world sees it, with the deadline taken into account.
+-- `phase` is the state as the world sees it, with the time taken into account.
 local function load(sentinel)
-  local f = redis.call('HMGET', sentinel, 'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head',
-    'deadline', 'stopper', 'of', unpack(DETAILS))
+  local f = redis.call('HMGET', sentinel, unpack(FIELDS))
   if not f[1] then
     return UNKNOWN
   elseif f[1] ~= VERSION then
     error({err = 'FORMAT the stream is stored in format ' .. f[1] .. ', which this release cannot read'})
   end
   local s = {state = f[2], phase = f[2] or 'unknown', life = f[3] or '', replaced = f[4] or '0', owner = f[5],
-    inbox = f[6], head = f[7] or EMPTY, stopper = f[9]}
+    inbox = f[6], head = f[7] or EMPTY, stopper = f[9], no_release = f[11]}
   for n, name in ipairs(DETAILS) do
-    s[name] = f[10] == f[3] and f[10 + n] or ''
+    s[name] = f[10] == f[3] and f[11 + n] or ''
   end
   s.owned = s.state == 'running' or s.state == 'stopping'
-  if (s.owned or s.state == 'pending') and tonumber(f[8]) < now()
-      and not (s.state == 'running' and ran_out_before_restart(tonumber(f[8]))) then
-    s.phase, s.ended = s.state == 'stopping' and 'cancelled' or 'lost', f[8]
+  if s.sealed == 'lost' or not s.owned then -- release 0.2 seals `lost`, which a cancel must be able to change
+    s.sealed = ''
+  end
+  s.expired = (s.owned or s.state == 'pending') and tonumber(f[8]) < now()
+    and not (s.state == 'running' and ran_out_before_restart(tonumber(f[8])))
+  local save_overdue = s.owned and s.on_end == 'saving' and tonumber(s.show_at) <= now()
+  if s.expired or save_overdue then
+    s.phase = s.on_end == 'saving' and s.sealed ~= '' and s.sealed or s.state == 'stopping' and 'cancelled' or 'lost'
+    s.ended = save_overdue and s.show_at or f[8]
   end
   return s
+end
+
+-- Release 0.2 stores '1' for an `on_end`, and never what came of the call.
+local function tracks_saving(s)
+  return s.on_end ~= '' and s.on_end ~= '1'
+end
+
+-- Whether the stream has an `on_end` that has not returned for this ending.
+local function unsaved(s, ending)
+  return tracks_saving(s) and s.on_end ~= 'saved:' .. ending
 end
 
 -- Sets a state that holds for `span` ms (0 for an ending), any further fields, and the TTLs.
@@ -78,13 +97,13 @@ end
 local published = {}
 local on_replica = 0
 
-local function ending_message(life, head, phase)
-  local length = string.match(head, '^%d+')
-  return life .. ' ' .. length .. ' ' .. length .. ' ! ' .. phase
+local function ending_message(s, phase)
+  local length = string.match(s.head, '^%d+')
+  return s.life .. ' ' .. (unsaved(s, phase) and '-1' or length) .. ' ' .. length .. ' ! ' .. phase
 end
 
 local function tell_readers(log, s, phase)
-  local message = ending_message(s.life, s.head, phase)
+  local message = ending_message(s, phase)
   published[#published + 1] = 'readers\t' .. message .. '\t'
   redis.call(PUBLISH, log, message)
 end
@@ -106,12 +125,27 @@ local function note_reader(sentinel, s)
   end
 end
 
--- A demoted primary goes on answering reads. This write changes nothing, and a replica refuses it.
+-- The first word of the error for a write that changes nothing, or ''.
+local function refusal_of_writes(sentinel)
+  local result = redis.pcall('DEL', sentinel .. ':absent')
+  return type(result) == 'table' and string.match(result.err, '%u%u%u+') or ''
+end
+
+-- A demoted primary goes on answering reads.
 local function probe_for_replica()
-  if MAY_BE_REPLICA then
-    local result = redis.pcall('DEL', KEYS[1] .. ':absent')
-    on_replica = type(result) == 'table' and string.find(result.err, 'READONLY') and 1 or 0
+  if MAY_BE_REPLICA and refusal_of_writes(KEYS[1]) == 'READONLY' then
+    on_replica = 1
   end
+end
+
+-- As `load`, for a reader. While Redis refuses every write, a lease that ran out says nothing of the producer.
+local OUTAGES = {READONLY = true, MISCONF = true, NOREPLICAS = true}
+local function look(sentinel)
+  local s = load(sentinel)
+  if s.expired and s.owned and s.phase == 'lost' and OUTAGES[refusal_of_writes(sentinel)] then
+    s.phase, s.ended, s.expired, s.stalled = 'running', '', false, s.life .. ':' .. s.head
+  end
+  return s
 end
 
 -- Every script ends with this.
@@ -143,7 +177,7 @@ end
 -- Erases a stream, and leaves a marker in its place. The marker tells readers that this was no eviction, and
 -- remembers that the id has had text. With an owner, it also keeps a queued task from bringing the stream back.
 local function erase(sentinel, log, replaced, owner)
-  local ttl = math.max(redis.call('PTTL', sentinel), LEASE)
+  local ttl = math.max(redis.call('PTTL', sentinel), MARKER_TTL)
   redis.call('DEL', sentinel, log)
   redis.call('HSET', sentinel, 'v', VERSION, 'state', 'deleted', 'replaced', replaced, 'owner', owner)
   redis.call('PEXPIRE', sentinel, whole(ttl))

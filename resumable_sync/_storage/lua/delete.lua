@@ -5,7 +5,10 @@ if ARGV[ARGUMENTS + 1] == 'without a marker' then
   redis.call('PTTL', sentinel) -- a trial must need all that a real delete needs
   redis.call('DEL', sentinel, log)
   return reply({})
-elseif s.phase == 'deleted' or s.phase == 'unknown' then
+elseif s.phase == 'deleted' then
+  return reply({})
+elseif s.phase == 'unknown' then -- Redis may have lost a stream whose producer is alive, and would put it back
+  erase(sentinel, log, '0', '')
   return reply({})
 end
 -- A producer that has not stored its end may have shown its own readers more than the log holds.

@@ -1,4 +1,4 @@
--- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, message, kept, batches...}.
+-- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, message, kept, unsaved, batches...}.
 -- The first batch is the one that holds `offset`; for a UTF-16 offset beyond the end, the last one.
 local sentinel, log = KEYS[1], KEYS[2]
 local offset, unit = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2]
@@ -30,8 +30,8 @@ local function characters_before(units, head)
 end
 
 probe_for_replica()
-local s = load(sentinel)
-local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY, s.message, s.kept}
+local s = look(sentinel)
+local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY, s.message, s.kept, unsaved(s, s.phase) and 1 or 0}
 note_reader(sentinel, s)
 if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
   page[5] = 1
@@ -46,7 +46,7 @@ if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
     if size > PAGE_BYTES and n > 1 then
       break
     end
-    page[6], page[8 + n] = entries[1][1], entry[2][2]
+    page[6], page[9 + n] = entries[1][1], entry[2][2]
   end
 end
 return reply(page)

@@ -1,0 +1,59 @@
+"""Runs a few calls of `on_end` at a time, since each may take a database connection."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+from .._runtime import short_lock
+from .._services import Services
+
+_UNMEASURED_BUDGET = 1.0  # the seconds to allow for a call, before any has been timed
+_LEAST_BUDGET = 0.02
+
+Call = Callable[[], object]
+
+
+class Saves:
+    """Any thread may call it, and no call waits."""
+
+    def __init__(self, services: Services) -> None:
+        self.finished = 0
+        self._services = services
+        self._waiting: deque[Call] = deque()
+        self._running: dict[Call, float] = {}  # since when
+        self._durations: deque[float] = deque(maxlen=32)
+        self._lock = short_lock()
+
+    def submit(self, call: Call) -> None:
+        self._waiting.append(call)
+        self.start_more()
+
+    def start_more(self) -> None:
+        """A call that has run for a lease no longer counts, so that calls which hang do not stop the rest."""
+        options, now, starting = self._services.options, time.monotonic(), []
+        with self._lock:
+            if self._waiting:
+                self._running = {call: at for call, at in self._running.items() if now < at + options.lease}
+            while self._waiting and len(self._running) < options.max_on_end_calls:
+                self._running[call := self._waiting.popleft()] = now
+                starting.append(call)
+        for call in starting:
+            self._services.user_threads.spawn_soon(partial(self._run, call, now))
+
+    def capacity(self, seconds: float) -> int:
+        """How many calls can be counted on to finish in that time: they may take twice their usual."""
+        durations = list(self._durations)
+        budget = max(2 * median(durations), _LEAST_BUDGET) if durations else _UNMEASURED_BUDGET
+        return max(int(seconds / budget), 0) * self._services.options.max_on_end_calls
+
+    def _run(self, call: Call, began: float) -> None:
+        try:
+            call()
+        finally:
+            with self._lock:
+                self._running.pop(call, None)
+                self._durations.append(time.monotonic() - began)
+                self.finished += 1
+            self.start_more()
