@@ -19,13 +19,13 @@ from ._errors import (
 from ._following.positions import Utf16Offset
 from ._following.reader import StreamReader
 from ._following.stored import Snapshot
-from ._monitor import Stats
-from ._operations import StreamInfo
+from ._process.monitor import Stats
+from ._producing.current import CurrentStream, current_stream, hang_up
+from ._producing.ending import Ending
 from ._producing.writer import StreamWriter
-from ._sources.current import CurrentStream, current_stream, hang_up
-from ._sources.ending import Ending
+from ._redis.custom import Publisher, Subscriber
+from ._redis.operations import StreamInfo
 from ._states import StreamState
-from ._storage.custom import Publisher, Subscriber
 
 __all__ = [
     "BackendUnavailable",

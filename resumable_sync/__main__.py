@@ -14,8 +14,8 @@ from typing import Any
 
 from ._context import ResumableStreamContext, engine_of
 from ._errors import BackendUnavailable, ResumableStreamError, StreamInterrupted, StreamNotFound
-from ._monitor import logger
-from ._operations import StreamInfo
+from ._process.monitor import logger
+from ._redis.operations import StreamInfo
 
 _EXIT_CODES = """exit codes:
   0    success

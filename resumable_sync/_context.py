@@ -4,19 +4,20 @@ import time
 from collections.abc import Iterator
 from typing import Self, Unpack
 
-from . import _runtime, _surroundings
 from ._engine import Engine
 from ._following.positions import Utf16Offset, last_lines_of, position_of
 from ._following.reader import StreamReader
 from ._following.stored import Snapshot
-from ._monitor import Observer, Stats
-from ._operations import StreamInfo
 from ._options import OptionArguments, Options, Seconds, StreamId, seconds
+from ._process.monitor import Observer, Stats
+from ._process.runtime import Runtime, current
+from ._producing.forms import Source, StreamOptionArguments, StreamOptions
 from ._producing.writer import StreamWriter
-from ._sources.forms import Source, StreamOptionArguments, StreamOptions
+from ._redis.backends import Backend
+from ._redis.custom import Publisher, Subscriber
+from ._redis.operations import StreamInfo
+from ._request.surroundings import framework, note_look
 from ._states import StreamState
-from ._storage.backends import Backend
-from ._storage.custom import Publisher, Subscriber
 
 
 class ResumableStreamContext:
@@ -37,9 +38,9 @@ class ResumableStreamContext:
     ) -> None:
         self._backend = Backend(redis, publisher, subscriber)
         self._options = Options.parse(options, url_timeout=self._backend.url_timeout)
-        self._engines: dict[_runtime.Runtime, Engine] = {}
+        self._engines: dict[Runtime, Engine] = {}
         self._observers: list[Observer] = []
-        _surroundings.prepare()
+        framework("flask"), framework("django")  # so that their requests are watched from the first one on
 
     def start(
         self, stream_id: StreamId, make_stream: Source, **stream_options: Unpack[StreamOptionArguments]
@@ -110,7 +111,8 @@ class ResumableStreamContext:
     def has_existing_stream(self, stream_id: StreamId) -> StreamState | None:
         """The stream's state, or None if its id is unknown."""
         engine = engine_of(self)
-        return engine.store.status(engine.keys(stream_id)).phase.state
+        note_look((keys := engine.keys(stream_id)).sentinel)
+        return engine.store.status(keys).phase.state
 
     def cancel(self, stream_id: StreamId, *, wait: bool = False) -> bool:
         """Stop the stream from any process, and keep its text. Returns whether it was still going.
@@ -150,7 +152,8 @@ class ResumableStreamContext:
     def info(self, stream_id: StreamId) -> StreamInfo | None:
         """The stream's state, length, times, producer and error; or None if its id is unknown."""
         engine = engine_of(self)
-        return engine.operations.info(engine.keys(stream_id))
+        note_look((keys := engine.keys(stream_id)).sentinel)
+        return engine.operations.info(keys)
 
     def list_streams(self, prefix: str = "") -> Iterator[StreamInfo]:
         """Yield each known stream whose id starts with `prefix`, in no order, a page at a time.
@@ -167,7 +170,7 @@ class ResumableStreamContext:
 
     def stats(self) -> Stats:
         """This process's gauges and counters."""
-        engine = self._engines.get(_runtime.current())
+        engine = self._engines.get(current())
         return engine.stats() if engine else Stats()
 
     def close(self, timeout: Seconds | None = None) -> None:
@@ -191,7 +194,7 @@ class ResumableStreamContext:
 
 def engine_of(context: ResumableStreamContext) -> Engine:
     """The context's working parts in this process."""
-    runtime = _runtime.current()
+    runtime = current()
     runtime.check_thread()
     # Callers may race to make one; it has no thread or connection yet, so the loser's just goes.
     return context._engines.get(runtime) or context._engines.setdefault(

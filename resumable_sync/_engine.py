@@ -4,14 +4,12 @@
 one from `engine_of(context)`, and use nothing else that is private to the context.
 """
 
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-from . import _shutdown
 from ._errors import (
     BackendUnavailable,
     LimitExceeded,
@@ -27,23 +25,24 @@ from ._following import stored
 from ._following.feeds import Feeds
 from ._following.follower import Follower
 from ._following.positions import Position
-from ._monitor import Observer, Report, Stats, logger
-from ._operations import Operations
 from ._options import Options, StreamId, checked_id
-from ._pacer import Pacer
+from ._process import shutdown
+from ._process.monitor import Observer, Report, Stats, logger
+from ._process.runtime import Runtime
+from ._process.services import Services
+from ._producing.drain import drain
+from ._producing.ending import call_on_end
+from ._producing.forms import Source, StreamOptions, check_source, discard
+from ._producing.life import SAVE, SETTLE
 from ._producing.outbox import Outbox
 from ._producing.producer import Producer
 from ._producing.writer import StreamWriter
-from ._runtime import Runtime
-from ._services import Services
-from ._sources.drain import drain
-from ._sources.ending import call_on_end
-from ._sources.forms import Source, StreamOptions, check_source, discard
+from ._redis.backends import Backend
+from ._redis.keys import Keys, stream_keys
+from ._redis.operations import Operations
+from ._redis.store import ClaimMode, Store, Terms, new_token
+from ._request.surroundings import Surroundings
 from ._states import Phase, StreamState
-from ._storage.backends import Backend
-from ._storage.keys import Keys, stream_keys
-from ._storage.store import ClaimMode, Store, Terms, new_token
-from ._surroundings import Surroundings
 
 _CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`
 _PAST_ANY_END = 2**52
@@ -60,12 +59,11 @@ class Engine:
         self.store = store = Store(services, client)
         self.operations = Operations(services, store, listener)
         self._observers = observers
-        self._pacer = Pacer(services)
-        self._outbox = Outbox(services, store, listener, self._pacer)
+        self._outbox = Outbox(services, store, listener)
         self._feeds = Feeds(services, store, listener, self._outbox)
         store.tell_readers, store.tell_owner = self._feeds.on_message, self._outbox.on_message
-        self._waited_for: set[str] = set()
-        _shutdown.watch(self)
+        self._waited_for: set[Producer] = set()
+        shutdown.watch(self)
 
     def keys(self, stream_id: StreamId) -> Keys:
         return stream_keys(self.services.options.key_prefix, checked_id(stream_id))
@@ -98,7 +96,7 @@ class Engine:
             while follower is None:
                 surroundings, began = Surroundings(), time.monotonic()
                 try:
-                    claimed = self._outbox.claim(keys, "new", _terms(options), may_idle=False)
+                    claimed = self._outbox.claim(keys, "new", self._terms(options))
                 except (LimitExceeded, BackendUnavailable) as refusal:
                     # A full process or a full Redis can still follow. A silent Redis is not asked twice.
                     if time.monotonic() - began >= self.services.options.io_timeout:
@@ -120,14 +118,14 @@ class Engine:
     def create(self, keys: Keys, source: Source, options: StreamOptions, *, after_view: bool) -> Follower:
         check_source(source)
         surroundings = Surroundings()
-        claimed = self._outbox.claim(keys, "create", _terms(options), may_idle=False)
+        claimed = self._outbox.claim(keys, "create", self._terms(options))
         if isinstance(claimed, Phase):
             discard(source)
             raise _refusal(keys, claimed)
         return self._run(claimed, source, options, surroundings, after_view)
 
     def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter:
-        claimed = self._outbox.claim(keys, mode, Terms(append=append), may_idle=True)
+        claimed = self._outbox.claim(keys, mode, Terms(append=append))
         if isinstance(claimed, Phase):
             raise _refusal(keys, claimed)
         writer = StreamWriter(self.services, claimed)
@@ -135,15 +133,19 @@ class Engine:
         self._announce(claimed)
         return writer
 
-    def reserve(self, keys: Keys, timeout: float, *, again: bool = False) -> None:
-        """With `again`, an earlier reservation gets the new timeout, and a deleted one stays deleted."""
-        claim = self.store.claim(keys, "queue" if again else "reserve", new_token(), b"", timeout)
+    def reserve(self, keys: Keys, timeout: float, mode: ClaimMode = "reserve") -> str:
+        """Returns the reservation's token."""
+        claim = self.store.claim(keys, mode, token := new_token(), b"", timeout)
         if isinstance(claim, Phase):
             raise StreamExists(keys.stream_id, f"it is {claim.state or claim}")
+        return token
 
-    def fail_reservation(self, keys: Keys, *, timed_out: bool) -> None:
-        """Fail the stream if it is pending. With `timed_out`, also if its producer is about to make it so."""
-        self.store.claim(keys, "time out" if timed_out else "fail", new_token(), b"", 0)
+    def fail_reservation(self, keys: Keys, token: str, *, timed_out: bool) -> None:
+        """Fail the stream if it is pending, under `token` if that is not empty.
+
+        With `timed_out`, also if its producer is about to make it pending.
+        """
+        self.store.claim(keys, "time out" if timed_out else "fail", token, b"", 0)
 
     def cancel(self, keys: Keys, *, wait: bool) -> bool:
         producer = self._feeds.local_producer(keys.stream_id)
@@ -168,60 +170,47 @@ class Engine:
             producer.notice(Phase.DELETED)  # Redis does not tell a producer that it has forgotten
 
     def stats(self) -> Stats:
-        producers, monitor = list(self._outbox.producers.values()), self.services.monitor
+        producers, monitor = self._outbox.producers, self.services.monitor
         return Stats(
             producers=len(producers),
             readers=len(self._feeds.readers),
             subscriptions=len(self._feeds.by_channel),
-            unsent_characters=sum(producer.feed.end - producer.state.stored for producer in producers),
+            unsent_characters=sum(producer.feed.end - producer.link.stored for producer in producers),
             redis_down=monitor.redis_down,
-            saving=sum(bool(producer.state.ending) for producer in self._outbox.unsaved()),
+            saving=len(self._outbox.saving),
             **monitor.counters,
         )
 
     def close(self, timeout: float) -> None:
-        outbox, services = self._outbox, self.services
+        services = self.services
         try:
-            self._wait_for_producers(timeout)
+            self._outbox.wait_until_empty(timeout)
         finally:  # also on a second Ctrl-C
-            outbox.abandon()
-            outbox.close()
-            self._wait_for_saves()
-            outbox.cut_saves()
-            outbox.emptied.wait_for(outbox.only_failing, _within_time_left(services.options.io_timeout))
-            outbox.give_up_failing()
-        cleanup_time = _CLEANUP_TIME if timeout > 0 or _shutdown.under_gunicorn() else _CLEANUP_TIME / 5
-        services.user_threads.wait(_within_time_left(outbox.removed_at + cleanup_time - time.monotonic()))
+            self._outbox.close()
+        cleanup_time = _CLEANUP_TIME if timeout > 0 or shutdown.under_gunicorn() else _CLEANUP_TIME / 5
+        services.user_threads.wait(shutdown.bounded(cleanup_time))
         self._feeds.close()
-        self._pacer.close()
         self.store.client.close()
-        services.shared_threads.wait(_within_time_left(_CLEANUP_TIME))
+        services.scheduler.close()
+        services.shared_threads.wait(shutdown.bounded(_CLEANUP_TIME))
 
     def finish_at_exit(self, since: float, patient: bool, *, final: bool) -> None:
         if not self.services.runtime.alive:
             return
         timeout = since + self.services.options.shutdown_timeout - time.monotonic() if patient else 0
-        owners = set(self._outbox.producers)
-        if owners and owners <= self._waited_for:
+        producers = set(self._outbox.producers)
+        if producers and producers <= self._waited_for:  # by an earlier exit hook
             timeout = 0
-        self._waited_for = owners
+        self._waited_for = producers
         if final:
             self.close(timeout)
         else:
-            self._wait_for_producers(timeout)
+            self._outbox.wait_until_empty(timeout)
 
-    def _wait_for_producers(self, timeout: float) -> None:
-        self._outbox.emptied.wait_for(
-            lambda: not self._outbox.producers, min(timeout, _shutdown.time_left() - _shutdown.SOURCES_MARGIN)
+    def _terms(self, options: StreamOptions) -> Terms:
+        return Terms(
+            False, options.on_end is not None, options.unwatched_timeout, self.services.options.idle_timeout
         )
-
-    def _wait_for_saves(self) -> None:
-        """For as long as the server allows. With no such limit, until no save has finished for a lease."""
-        outbox, finished = self._outbox, -1
-        while finished != outbox.saves.finished:
-            finished, time_left = outbox.saves.finished, _shutdown.time_left() - _shutdown.SAVES_MARGIN
-            patience = self.services.options.lease if math.isinf(time_left) else time_left
-            outbox.emptied.wait_for(lambda: not outbox.unsaved(), patience)
 
     def _follow_instead(self, keys: Keys, refusal: Error | None, last_lines: int | None) -> Follower | None:
         """Follow an id that seemed taken. None means that it was deleted since, and can be claimed."""
@@ -240,75 +229,56 @@ class Engine:
         surroundings: Surroundings,
         after_view: bool,
     ) -> Follower:
+        def run() -> None:
+            if not surroundings.run(partial(drain, self.services, producer, source, surroundings)):
+                self._outbox.withdraw(producer)
+                surroundings.note_withdrawn()
+                discard(source)
+
         try:
             if after_view:
-                surroundings.wait_for_view(producer.keys.sentinel, partial(self._withdraw, producer))
-            follower = Follower(self._feeds, producer.keys, Position(), producer.feed)
+                surroundings.wait_for_view(self.services.runtime, producer.keys.sentinel)
             self._observe(producer, surroundings)
-            threads = self.services.user_threads
-            threads.spawn("source", partial(drain, self.services, producer, source, surroundings))
             if options.on_end:
-                call = partial(call_on_end, options.on_end, producer, surroundings)
-                producer.on_verdict(lambda verdict: self._outbox.saves.submit(partial(call, verdict)))
+                save = partial(call_on_end, options.on_end, producer, surroundings)
+                producer.when(SAVE, partial(self._outbox.saves.submit, save))
+            follower = Follower(self._feeds, producer.keys, Position(), producer.feed)
+            self.services.user_threads.spawn("source", run)
         except BaseException as error:
-            self._withdraw(producer)
+            self._outbox.withdraw(producer)
+            surroundings.note_withdrawn()
             if isinstance(error, RuntimeError):  # out of threads
                 raise LimitExceeded(producer.keys.stream_id, str(error)) from None
             raise
         self._announce(producer)
         return follower
 
-    def _withdraw(self, producer: Producer) -> None:
-        """Free the id of a source that has not run."""
-        producer.stop(Phase.UNREACHABLE)
-        producer.wait_until_settled(self.services.options.io_timeout)
-
     def _observe(self, producer: Producer, surroundings: Surroundings | None) -> None:
         for observer in self._observers:
             scope, take_report = observer(producer.keys.stream_id)
             if surroundings:
-                surroundings.scopes.append(scope)
-            report = partial(_report, producer, take_report)
-            producer.when_settled(partial(self.services.user_threads.spawn_soon, report))
+                surroundings.add_scope(scope)
+            self._when_settled(producer, take_report)
 
     def _announce(self, producer: Producer) -> None:
         if not (wait_until := self.services.options.wait_until):
             return
         future: Future[StreamState] = Future()
         future.set_running_or_notify_cancel()
-
-        def resolve() -> None:
-            assert producer.state.outcome
-            future.set_result(producer.state.outcome.as_ending)  # which calls users' callbacks
-
-        producer.when_settled(partial(self.services.user_threads.spawn_soon, resolve))
+        self._when_settled(producer, lambda report: future.set_result(report.state))
         try:
             wait_until(future)
         except Exception:
             logger.exception("wait_until failed")
 
+    def _when_settled(self, producer: Producer, take_report: Callable[[Report], None]) -> None:
+        def report() -> None:
+            end, feed = producer.life.end, producer.feed
+            assert end
+            error = None if end.cause is None else type(end.cause).__name__
+            take_report(Report(end.phase.as_ending, feed.end, feed.first_chunk_at, error, producer.unsaved))
 
-def _within_time_left(timeout: float) -> float:
-    return min(timeout, _shutdown.time_left() - _shutdown.EXIT_MARGIN)
-
-
-def _terms(options: StreamOptions) -> Terms:
-    return Terms(False, options.on_end is not None, options.unwatched_timeout)
-
-
-def _report(producer: Producer, take_report: Callable[[Report], None]) -> None:
-    outcome = producer.state.outcome
-    assert outcome
-    error = type(producer.cause).__name__ if outcome is Phase.FAILED and producer.cause is not None else None
-    take_report(
-        Report(
-            outcome.as_ending.value,
-            producer.feed.end,
-            producer.first_chunk_at,
-            error,
-            producer.unsaved(outcome),
-        )
-    )
+        producer.when(SETTLE, partial(self.services.user_threads.spawn_soon, report))
 
 
 def _refusal(keys: Keys, phase: Phase) -> Error:

@@ -10,11 +10,12 @@ from bisect import bisect_right
 from itertools import accumulate
 from operator import itemgetter
 
-from ._runtime import Wakeup
+from ._process.pacer import Pacer
+from ._process.runtime import Wakeup
+from ._redis import batches
+from ._redis.batches import BATCH_CHARACTERS
+from ._redis.keys import Keys
 from ._states import Phase
-from ._storage import batches
-from ._storage.batches import BATCH_CHARACTERS
-from ._storage.keys import Keys
 
 SEGMENT_CHUNKS = 2048
 WINDOW_SEGMENTS = 8
@@ -119,7 +120,9 @@ class Feed:
         for wakeup in tuple(self.wakeups):
             wakeup.set()
 
-    pass_on = wake  # the pacer's name for it
+    def wake_soon(self, pacer: Pacer, last_time: float) -> None:
+        self.awaited = False
+        pacer.pass_on(self.wake, last_time)
 
 
 class FeedCursor:

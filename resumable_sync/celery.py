@@ -12,8 +12,8 @@ from celery.exceptions import Ignore, Retry
 from ._context import ResumableStreamContext, engine_of
 from ._errors import BackendUnavailable, StreamCancelled, StreamExists, StreamSuperseded
 from ._options import Seconds, seconds
+from ._producing.current import running
 from ._producing.writer import StreamWriter, call_stop_callbacks, stream_of
-from ._sources.current import running
 from ._tasks import reservations
 from ._tasks.reservations import comes_again, reservation_time
 from ._tasks.time_limits import TimeLimits
@@ -94,7 +94,8 @@ class _Attempt:
                 raise
             if isinstance(error, StreamCancelled):
                 self._mark_revoked()
-            raise Ignore from None  # it passes through `autoretry_for`, and stores no result
+                raise Ignore from None  # it passes through `autoretry_for`, and stores no result
+            raise Ignore(reservations.DUPLICATE) from None
 
     def _write_all(self, writer: StreamWriter, chunks: _Chunks) -> Any:
         token = running.set(stream := stream_of(writer))
@@ -138,7 +139,6 @@ class _Attempt:
     def _mark_revoked(self) -> None:
         """Or whoever waits for the result would hang."""
         task, request = self.task, self.task.request
-        reservations.fail_later_steps(request)
         if not request.is_eager:
             reason = "its stream was cancelled"
             task.backend.mark_as_revoked(

@@ -1,7 +1,7 @@
 """Resumable streams as Django responses."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
@@ -18,11 +18,11 @@ from django.http import (
 )
 
 from ._context import ResumableStreamContext
-from ._options import Seconds, StreamId, settings_to_arguments
-from ._sources.forms import Source, StreamOptionArguments
-from ._surroundings import django_views  # noqa: F401 (it wraps the handler)
-from .http import Format, respond
+from ._options import StreamId, settings_to_arguments
+from ._producing.forms import Source
+from ._request import django  # noqa: F401 (it wraps the handler)
 from .http._body import Body
+from .http._response import ResponseArguments, respond
 
 __all__ = ["get_context", "stream_response"]
 
@@ -52,31 +52,14 @@ def stream_response(
     request: HttpRequest,
     stream_id: StreamId | None,
     make_stream: Source | None = None,
-    *,
-    format: Format = "events",
-    heartbeat: Seconds | None = 15,
-    headers: Mapping[str, str] | None = None,
-    render: Callable[[str], str] | None = None,
-    last_lines: int | None = None,
-    **stream_options: Unpack[StreamOptionArguments],
+    **arguments: Unpack[ResponseArguments],
 ) -> HttpResponseBase:
     """Start or resume the stream for this request. Without `make_stream`, only resume.
 
     The arguments are those of `resumable_sync.http.respond`. Trouble with a stream or Redis becomes
     a status. A wrong argument raises `TypeError` or `ValueError`.
     """
-    answer = respond(
-        get_context(),
-        request.META,
-        stream_id,
-        make_stream,
-        format=format,
-        heartbeat=heartbeat,
-        headers=headers,
-        render=render,
-        last_lines=last_lines,
-        **stream_options,
-    )
+    answer = respond(get_context(), request.META, stream_id, make_stream, **arguments)
     body = answer.body
     if not isinstance(body, Body):
         return HttpResponse(body, status=answer.status, headers=answer.headers)

@@ -1,14 +1,13 @@
 """Resumable streams as Flask responses."""
 
-from collections.abc import Callable, Mapping
 from typing import Unpack
 
 from flask import Flask, Response, current_app, has_app_context, request
 
 from ._context import ResumableStreamContext
-from ._options import Seconds, StreamId, settings_to_arguments
-from ._sources.forms import Source, StreamOptionArguments
-from .http import Format, respond
+from ._options import StreamId, settings_to_arguments
+from ._producing.forms import Source
+from .http._response import ResponseArguments, respond
 
 __all__ = ["ResumableStreams"]
 
@@ -43,29 +42,12 @@ class ResumableStreams:
         self,
         stream_id: StreamId | None,
         make_stream: Source | None = None,
-        *,
-        format: Format = "events",
-        heartbeat: Seconds | None = 15,
-        headers: Mapping[str, str] | None = None,
-        render: Callable[[str], str] | None = None,
-        last_lines: int | None = None,
-        **stream_options: Unpack[StreamOptionArguments],
+        **arguments: Unpack[ResponseArguments],
     ) -> Response:
         """Start or resume the stream for this request. Without `make_stream`, only resume.
 
         The arguments are those of `resumable_sync.http.respond`. Trouble with a stream or Redis becomes
         a status. A wrong argument raises `TypeError` or `ValueError`.
         """
-        answer = respond(
-            self.context,
-            request.environ,
-            stream_id,
-            make_stream,
-            format=format,
-            heartbeat=heartbeat,
-            headers=headers,
-            render=render,
-            last_lines=last_lines,
-            **stream_options,
-        )
+        answer = respond(self.context, request.environ, stream_id, make_stream, **arguments)
         return current_app.response_class(answer.body, answer.status, answer.headers)

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from opentelemetry import metrics, trace
 
 from ._context import ResumableStreamContext, observe
-from ._monitor import Report
+from ._process.monitor import Report
 
 __all__ = ["instrument"]
 
@@ -56,15 +56,15 @@ def instrument(
         began = time.monotonic()
 
         def end(report: Report) -> None:
-            state = {f"{_NAME}.state": report.state}
-            endings.add(1, {"state": report.state})
+            state = {"state": report.state.value}
+            endings.add(1, state)
             if report.unsaved:
-                unsaved.add(1, {"state": report.state})
+                unsaved.add(1, state)
                 span.set_attribute(f"{_NAME}.saved", False)
-            duration.record(time.monotonic() - began, {"state": report.state})
+            duration.record(time.monotonic() - began, state)
             if report.first_chunk_at:
                 first_chunk.record(max(report.first_chunk_at - began, 0))
-            span.set_attributes({**state, f"{_NAME}.length": report.length})
+            span.set_attributes({f"{_NAME}.state": report.state.value, f"{_NAME}.length": report.length})
             if report.error:  # only its class: its text may quote the stream's
                 span.set_attribute("error.type", report.error)
             if report.state in ("failed", "lost") or report.unsaved:

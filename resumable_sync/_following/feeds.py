@@ -5,20 +5,21 @@ import time
 
 from .._errors import BackendUnavailable
 from .._feed import Feed
-from .._pacer import Pacer
+from .._process.runtime import Wakeup
+from .._process.services import Services
+from .._producing.link import CLOSED
 from .._producing.outbox import Outbox
 from .._producing.producer import Producer
-from .._producing.state import Mode
-from .._runtime import Wakeup
-from .._services import Services
+from .._redis import batches
+from .._redis.keys import Keys
+from .._redis.listener import Listener
+from .._redis.store import Page, Store
 from .._states import Phase
-from .._storage import batches
-from .._storage.keys import Keys
-from .._storage.listener import Listener
-from .._storage.store import Page, Store
 from .positions import Position
 from .remote import RemoteFeed
 from .watchdog import Watchdog
+
+_LET_GO = (Phase.PENDING, Phase.REPLACED, Phase.DELETED)  # the id is no longer that producer's
 
 
 class Feeds:
@@ -27,7 +28,6 @@ class Feeds:
     def __init__(self, services: Services, store: Store, listener: Listener | None, outbox: Outbox) -> None:
         self.services = services
         self.store = store
-        self.pacer: Pacer = outbox.pacer
         self.readers: set[Wakeup] = set()
         self.by_channel: dict[bytes, list[RemoteFeed]] = {}
         self._by_life: dict[str, RemoteFeed] = {}
@@ -38,13 +38,7 @@ class Feeds:
 
     def local_producer(self, stream_id: str) -> Producer | None:
         producer = self._outbox.latest.get(stream_id)
-        let_go = producer and producer.feed.ending in (
-            Phase.PENDING,
-            Phase.REPLACED,
-            Phase.DELETED,
-            Phase.UNREACHABLE,
-        )
-        return None if let_go else producer
+        return None if producer and producer.feed.ending in _LET_GO else producer
 
     def look_up(self, keys: Keys, position: Position) -> Page:
         """Redis has the last word. Where it has none, a producer in this process speaks for its stream."""
@@ -56,17 +50,21 @@ class Feeds:
                 raise
         else:
             producer = self.local_producer(keys.stream_id)
-            given_up = producer and producer.state.mode is Mode.FORGOTTEN and page.life == producer.feed.life
+            given_up = (
+                producer
+                and producer.link.state is CLOSED
+                and not producer.link.outcome
+                and page.life == producer.feed.life
+            )
             if not producer or not (given_up or page.phase is Phase.UNKNOWN):
                 return page
-        return Page(Phase.RUNNING, producer.feed.life, replaced=producer.replaced)
+        return Page(Phase.RUNNING, producer.feed.life, replaced=producer.feed.replaced)
 
     def join(self, keys: Keys, page: Page, wakeup: Wakeup) -> Feed:
         """The feed that goes on from this page. It sets `wakeup` when it changes."""
         producer = self.local_producer(keys.stream_id)
         if producer and producer.feed.life == page.life and page.phase is not Phase.PENDING:
             producer.feed.wakeups.add(wakeup)
-            producer.visits += 1
             return producer.feed
         if not page.phase.live:
             feed = Feed(keys, page.life, page.length)
@@ -101,8 +99,7 @@ class Feeds:
                 if feed.take_message(start, end, kind, body):
                     self.services.monitor.count("repairs")
                 if feed.awaited:
-                    feed.awaited = False
-                    self.pacer.schedule(feed, last_heard if start else 0)
+                    feed.wake_soon(self.services.pacer, last_heard if start else 0)
         except ValueError:
             pass  # not ours, or from a later release; the log has all that matters
 

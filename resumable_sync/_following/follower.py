@@ -5,10 +5,11 @@ from os import getpid
 
 from .._errors import BackendUnavailable, ResumableStreamError, StreamExpired
 from .._feed import Feed
-from .._services import RETRY_DELAY
-from .._storage.keys import Keys
-from .._storage.store import Page
-from .._surroundings.gate import own_gate
+from .._process.threads import RETRY_DELAY
+from .._redis.keys import Keys
+from .._redis.store import Page
+from .._request.surroundings import running_view
+from .._request.view import closed_gates
 from .feeds import Feeds
 from .positions import Position
 from .state import WAIT, ReaderState, Step
@@ -29,7 +30,7 @@ class Follower:
         self.state = ReaderState(keys.stream_id, position)
         self.page: Page | None = None  # what Redis said at the start, unless `feed` was given
         self._feeds = feeds
-        self._pacer = feeds.pacer
+        self._pacer = feeds.services.pacer
         self._runtime = feeds.services.runtime
         self._wakeup = self._runtime.wakeup()
         self._stalled_since = 0.0
@@ -42,7 +43,8 @@ class Follower:
             self.state.attach(page)
             self._join(page)
             self.page = page._replace(batches=())
-        self._gate = own_gate(keys.sentinel)
+        self._gate = closed_gates.get(keys.sentinel)  # holds the source back until its view has succeeded
+        self._view = running_view() if self._gate else None
         feeds.readers.add(self._wakeup)
         self._open = True
 
@@ -53,7 +55,7 @@ class Follower:
             state.feed.awaited = True  # before the look, so that new text either is seen or wakes us
             step = state.next()
             if type(step) is list:
-                self._pacer.chunks += len(step) if len(step) < _MOST_COUNTED else _MOST_COUNTED
+                self._pacer.count(len(step) if len(step) < _MOST_COUNTED else _MOST_COUNTED)
                 self._stalled_since = 0.0
                 return step
             if step is not WAIT and step is Step.END:
@@ -64,18 +66,21 @@ class Follower:
                 raise BackendUnavailable(self.keys.stream_id, "this reader belongs to the parent process")
             if step is not WAIT and self._ask_redis(step):
                 continue
-            if self._runtime.on_event_loop():
+            if (
+                self._runtime.event_loop_thread
+                and self._runtime.event_loop_thread == self._runtime.native_thread()
+            ):
                 raise RuntimeError(_ON_THE_LOOP)
-            if self._gate:
-                self._gate.open()  # or a view that reads its own stream would wait for itself
-                self._gate = None
+            held_back = self._gate and self._gate.note_reader(self._view, waits=True)
             if timeout is not None:
                 now = time.monotonic()
                 if deadline is None:
                     deadline = now + timeout
                 elif now >= deadline:
                     return []
-            self._wakeup.wait_until(deadline if step is WAIT else time.monotonic() + RETRY_DELAY)
+            self._wakeup.wait_until(
+                deadline if step is WAIT and not held_back else time.monotonic() + RETRY_DELAY
+            )
         if self._ended and (error := state.error()):
             raise error
         return None

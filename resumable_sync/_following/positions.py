@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._options import count
-from .._storage.batches import utf16_length
+from .._redis.batches import utf16_length
 
 _NO_LIFE = "0" * 12
 _CURSOR = re.compile(r"([0-9a-f]{12})\.([0-9]{1,16})(?:\.([0-9]{1,16}))?")

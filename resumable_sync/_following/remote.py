@@ -3,11 +3,11 @@
 import math
 
 from .._feed import SEGMENT_CHUNKS, Feed
-from .._runtime import short_lock
+from .._process.runtime import short_lock
+from .._redis import batches
+from .._redis.keys import Keys
+from .._redis.store import Status, public_message
 from .._states import Phase
-from .._storage import batches
-from .._storage.keys import Keys
-from .._storage.store import Status, public_message
 
 
 class RemoteFeed(Feed):

@@ -22,10 +22,10 @@ from .._errors import (
     StreamRestarted,
 )
 from .._feed import Feed, FeedCursor, drop
+from .._redis import batches
+from .._redis.keys import Keys
+from .._redis.store import Page
 from .._states import Phase
-from .._storage import batches
-from .._storage.keys import Keys
-from .._storage.store import Page
 from .positions import Position, drop_units
 
 _ERRORS: dict[Phase, tuple[type[StreamInterrupted], str]] = {

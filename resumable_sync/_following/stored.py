@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from .._errors import StreamExpired
 from .._feed import Feed
+from .._redis.keys import Keys
+from .._request.surroundings import note_look
 from .._states import Phase, StreamState
-from .._storage.keys import Keys
 from .feeds import Feeds
 from .positions import Position
 from .state import ReaderState, Step
@@ -32,12 +33,13 @@ class _Text:
     """One life's text, as long as it was when this was made. For one thread."""
 
     def __init__(self, feeds: Feeds, keys: Keys) -> None:
+        note_look(keys.sentinel)
         self.page = page = feeds.look_up(keys, _PAST_ANY_END)
         ReaderState(keys.stream_id, Position()).attach(page)  # for its lookup errors
         self._keys, self._store = keys, feeds.store
         producer = feeds.local_producer(keys.stream_id)
         if producer and producer.feed.life == page.life:
-            self._feed = producer.feed
+            self._feed: Feed = producer.feed
         else:
             self._feed = Feed(keys, page.life, page.length)
             self._feed.finish(Phase.DONE)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from .._errors import LimitExceeded
-from .._services import Services, Worker
+from .._process.services import Services
+from .._redis.keys import Keys
+from .._redis.scripts import Unavailable
+from .._redis.store import Status, Store
 from .._states import Phase
-from .._storage.keys import Keys
-from .._storage.scripts import Unavailable
-from .._storage.store import Status, Store
 from .remote import RemoteFeed
 
 _POLL_INTERVAL = 0.25
@@ -19,7 +19,7 @@ _LONGEST_GRACE = 2
 
 
 class Watchdog:
-    """Any thread may call it. Its own thread only keeps time; the answers come on a sender's."""
+    """Any thread may call it. The scheduler calls `_sweep`, and the answers come on a sender's thread."""
 
     def __init__(
         self, services: Services, store: Store, open_feeds: Callable[[], list[RemoteFeed]], *, polling: bool
@@ -32,17 +32,15 @@ class Watchdog:
         self._tick = min(interval, _POLL_INTERVAL) if polling else min(interval / 2, _LONGEST_TICK)
         self._patience = 0.0 if polling else interval - self._tick
         self._grace = min(services.options.lease / 2, _LONGEST_GRACE)
-        self._sweep_at, self._stalled_at = 0.0, -math.inf
+        self._stalled_at = -math.inf
         self._checking: set[RemoteFeed] = set()
-        self._worker = Worker(services, "watchdog", self._sweep)
 
     def watch(self, keys: Keys) -> None:
-        if not self._worker.wake():
+        if not self._services.scheduler.call_at(time.monotonic() + self._tick, self._sweep):
             raise LimitExceeded(keys.stream_id, "no thread can be started")
 
     def close(self) -> None:
-        self._sweep_at = 0.0
-        self._worker.wake()
+        self._services.scheduler.call_at(0, self._sweep)
 
     def check(self, feed: RemoteFeed) -> None:
         self._checking.add(feed)
@@ -50,16 +48,13 @@ class Watchdog:
 
     def _sweep(self) -> float | None:
         now = time.monotonic()
-        if now < self._sweep_at:
-            return self._sweep_at
         feeds = self._open_feeds()
         for feed in feeds:
             if now - feed.heard >= self._patience + self._services.options.lease and feed in self._checking:
                 feed.finish(Phase.UNREACHABLE, cause=Unavailable("no answer came"))
             elif (now - feed.heard >= self._patience or now >= feed.report_at) and feed not in self._checking:
                 self.check(feed)
-        self._sweep_at = now + self._tick if feeds else 0.0
-        return self._sweep_at or None
+        return now + self._tick if feeds else None
 
     def _take_answer(
         self, feed: RemoteFeed, asked_at: float, subscribed_in: int, answer: Status | Unavailable

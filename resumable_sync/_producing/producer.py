@@ -1,376 +1,329 @@
-"""The producing end of one stream: takes chunks into memory, and carries out what its state decides."""
+"""The producing end of one stream: takes chunks into memory, and does what its life and link decide."""
 
-import json
 import logging
 import time
 from collections.abc import Callable, Iterable
 from os import getpid
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._errors import LimitExceeded, message_of
-from .._feed import SEGMENT_CHUNKS, WINDOW_SEGMENTS, Feed
-from .._runtime import Condition, short_lock
-from .._states import Phase, StreamState
-from .._storage import scripts
-from .._storage.batches import BATCH_CHARACTERS
-from .._storage.client import milliseconds
-from .._storage.keys import Keys
-from .._storage.store import Claim, Terms, new_token
-from .state import RENEW, RESTORE, Answer, LogAt, Mode, ProducerState, Sealed
-from .surrogates import SurrogateJoiner
+from .._process.runtime import TIME_SLICE, Condition, short_lock
+from .._process.scheduler import next_multiple
+from .._process.services import Services
+from .._redis import scripts
+from .._redis.client import Client
+from .._redis.keys import Keys
+from .._redis.store import Claim
+from .._states import Phase
+from .life import (
+    END_READERS,
+    INTERRUPT,
+    SAVE,
+    SEND,
+    SETTLE,
+    Effect,
+    End,
+    Event,
+    Life,
+    Open,
+    Saving,
+    Settled,
+    Storing,
+    step,
+)
+from .link import CLOSED, SENDING, Link
+from .local import Backlogs, LocalFeed
 
-if TYPE_CHECKING:
-    from .outbox import Outbox
-
-_BACKLOG_SEGMENTS = 2 * WINDOW_SEGMENTS
-_CHECK_INTERVAL = 20e-6  # between looks for a fork, which itself takes far longer
-_PHASES = {phase.encode(): phase for phase in Phase}
-_CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
+_UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and for a retry
+_WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua allows for it
+_BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
+_OUTAGE_BYTES = 64 * 2**20  # in an outage it runs on, until the process holds this much
 
 
 class Producer:
-    """Any thread may call it. Its lock guards `state` and the feed's text, which nobody else changes.
+    """Any thread may call it. Its lock guards `life`, `link` and the feed's text.
 
     It is also a job for a sender, whose thread calls `prepare`, `receive` and `fail`.
     """
 
     route = scripts.Route()
 
-    def __init__(self, outbox: "Outbox", keys: Keys, terms: Terms) -> None:
-        services = outbox.services
-        self.keys = keys
-        self.terms = terms
-        self.script = scripts.APPEND
-        self.owner = new_token()
-        self.feed = Feed(keys, "", keeps_all=terms.has_on_end)
-        self.state = ProducerState(self.owner, self.feed)
-        self.replaced = False  # an earlier life of the id may have shown text
-        self.cause: BaseException | None = None
-        self.active = True  # the source has yielded since the outbox last looked
-        self.interrupted = False  # it was stopped while its source was running
-        self.first_chunk_at = 0.0
-        self.visits = 0  # of readers in this process
-        self.settled = False  # there is an outcome, and the outbox has let go
-        self._message: str | None = None  # of a PublicError
-        self._outbox = outbox
-        self._services = services
-        self._runtime = services.runtime
-        self._queued = False  # the outbox knows that there is text to send
-        self._flushed = False
-        self._room_until = min(self.feed.full_at, services.options.max_stream_size)
-        self._when_settled: list[Callable[[], object]] | None = []
-        self._when_stopped: list[Callable[[], object]] | None = []
-        self._on_verdict: Callable[[Phase], object] | None = None
-        self._surrogates = SurrogateJoiner()
-        self.state.holding = terms.has_on_end
-        self._progress = Condition(services.runtime)
+    def __init__(
+        self, services: Services, client: Client, backlogs: Backlogs, keys: Keys, claim: Claim
+    ) -> None:
+        has_on_end = claim.terms.has_on_end
+        self.script = scripts.APPEND  # that of the exchange in flight
+        self.keys, self.claim = keys, claim
+        self.life: Life = Open(has_on_end)
+        self.feed = LocalFeed(keys, claim, services.options.max_stream_size, keeps_all=has_on_end)
+        self.link = Link(claim, self.feed)
+        self._services, self._client, self._backlogs = services, client, backlogs
+        self._text_waits = False  # a call of `send` is on its way, or the sender has yet to take the text
+        self._yielded_at = time.monotonic()
+        self._callbacks: dict[Effect, list[Callable[[], object]]] = {INTERRUPT: [], SAVE: [], SETTLE: []}
+        self._changed = Condition(services.runtime)
         self._lock = short_lock()
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it was stopped while its source was running."""
+        return INTERRUPT not in self._callbacks
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether it has an `on_end` that has not returned for its present ending."""
+        life = self.life
+        if not self.claim.terms.has_on_end or not life.end or life.end.phase is Phase.UNREACHABLE:
+            return False
+        return not isinstance(life, Storing | Settled) or life.saved is not life.end.phase.as_ending
 
     def add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
-        feed, state = self.feed, self.state
-        lock, runtime, surrogates = self._lock, self._runtime, self._surrogates
+        feed, link, lock, runtime = self.feed, self.link, self._lock, self._services.runtime
         for chunk in chunks:
-            now = time.monotonic()
-            check_due = not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL
-            if check_due and getpid() != runtime.pid:
-                return False  # before the lock, which a thread of the parent may have held
-            self.active = True
+            self._yielded_at = now = time.monotonic()
+            if getpid() != runtime.pid:
+                return False  # before the lock, which a thread of the parent process may have held
             if type(chunk) is not str:
                 chunk = _plain(chunk)
-            if chunk:
-                try:  # `with` costs twice as much. Inside `try`, a signal handler cannot leave the lock held.
-                    lock.acquire()  # against `stop`: what a reader here is shown must be sent too
-                    if state.ending:
-                        return False
-                    tail = feed.tail
-                    if chunk.isascii() and not surrogates.held:
-                        fits = self._append(chunk)
-                    else:
-                        fits = all(map(self._append, surrogates.push(chunk)))
-                finally:
-                    try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this loop)
-                        lock.release()
-                    except RuntimeError:  # a signal handler raised during the wait for it
-                        pass
-                if not fits:
-                    self.pass_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
+            with lock:  # `stop` takes it too, so whatever a reader here is shown is also sent
+                if self.life.end:
                     return False
-                if feed.tail is not tail or feed.end > feed.full_at:
-                    self._segment_begun(may_wait)
-                if feed.awaited:
-                    feed.awaited = False
-                    self._outbox.pacer.schedule(feed, feed.woken_at)
-                if not self._queued:
-                    self._queued, self.first_chunk_at = True, self.first_chunk_at or now
-                    self._outbox.schedule(self, soon=state.followed)
-            elif state.ending:
+                tail = feed.tail
+                fits = not chunk or feed.add(chunk, link.stored)
+            if not fits:
+                self._pass_size_limit()
                 return False
-            if check_due:  # last, so that the chunk is passed on before the source computes the next
-                runtime.checked_at = now
+            if chunk and feed.awaited:
+                feed.wake_soon(self._services.pacer, feed.woken_at)
+            if chunk and not self._text_waits:
+                self._send_later(awaited=link.followed)
+            if feed.tail is not tail:
+                self._segment_filled(may_wait)
+            if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
                 runtime.pace(now)
         return True
 
     def flush(self) -> None:
-        if not self._flushed and not self.state.failing_since:  # logging flushes after every line
-            self._flushed = True
-            self._outbox.schedule(self, soon=True)
+        if self._text_waits and not self.link.failing_since:
+            self._send_later(awaited=True)
 
-    def stop(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
-        """Take no more text, and have `ending` stored after what there is. The first call wins."""
-        details, message = milliseconds(span) if span else b"", message_of(cause)
-        if cause is not None:
-            stored = "" if message is None else json.dumps(message)
-            details = f"{'_'.join(type(cause).__name__.split())} {stored}".encode(errors="replace")
-        with self._lock:
-            if self.state.ending is None:
-                self.cause, self._message = cause, message
-            first = self.state.stop(ending, details)
-        self._act()
-        return first
+    def has_room(self) -> bool:
+        link = self.link
+        if self.life.end or link.state is CLOSED or not self._services.runtime.alive:
+            return True
+        return self._note_backlog() <= _BACKLOG_BYTES or bool(
+            link.failing_since and self._backlogs.total <= _OUTAGE_BYTES
+        )
 
-    def finish(self, ending: Phase, cause: BaseException | None = None, span: float = 0) -> bool:
-        """As `stop`, for a source that has ended by itself, and so needs no word of it."""
+    def finish(self, end: End) -> bool:
+        """The source has ended by itself. Returns False if the stream had been stopped before."""
         with self._lock:
-            if self.state.ending is None:
-                self._when_stopped = None
-                if self._surrogates.held and not self._append(self._surrogates.held):
-                    ending, cause = Phase.FAILED, LimitExceeded(self.keys.stream_id, "max_stream_size")
-                self._surrogates.held = ""
-        return self.stop(ending, cause, span)
+            fits = self.life.end or self.feed.add_held(self.link.stored)
+        if not fits:
+            self._pass_size_limit()
+        return self.handle(Event.FINISHED, end)
+
+    def stop(self, phase: Phase, cause: BaseException | None = None) -> bool:
+        """Take no more text, and interrupt the source. Returns False if the stream had ended before."""
+        return self.handle(Event.STOPPED, End(phase, cause))
 
     def pass_limit(self, detail: str) -> None:
         if self.stop(Phase.FAILED, error := LimitExceeded(self.keys.stream_id, detail)):
             self._services.monitor.log(logging.ERROR, "Stream %r failed", error.stream_id, error=error)
 
-    def claimed(self, claim: Claim) -> None:
-        self.replaced = claim.replaced
-        self._change(self.state.claimed, claim)
-
-    def release_end(self, saved: StreamState | None) -> None:
-        """`on_end` has returned for `saved`. With None, it has raised or will not be waited for."""
-        self._change(self.state.release, saved)
-        self._outbox.emptied.notify()
-
-    def show_end(self) -> None:
-        """Let readers here see the end before `on_end` has returned, as Redis lets the others."""
-        if verdict := self.state.verdict:
-            self._end_feed(verdict)
-
-    def unsaved(self, ending: Phase) -> bool:
-        if not self.terms.has_on_end or self.state.ending is Phase.UNREACHABLE:
-            return False
-        return self.state.saved is not ending.as_ending
-
     def notice(self, phase: Phase) -> None:
-        self._change(self.state.notice, phase)
+        """Take word from another caller's script: of a follower, a cancel, a delete or a takeover."""
+        if phase is Phase.STOPPING:
+            self.stop(Phase.CANCELLED)
+            return
+        with self._lock:
+            self.link.note_follower() if phase is Phase.RUNNING else self.link.close(phase)
+        self._follow_link()
 
     def give_up(self) -> None:
         """Stop trying to store the end."""
         self._services.monitor.log(
             logging.ERROR, "The end of stream %r could not be stored", self.keys.stream_id
         )
-        self._end_feed(self.state.ending or Phase.LOST)
-        self._change(self.state.conclude, Phase.LOST)
+        self.handle(Event.REDIS_FAILED)
+        self.notice(Phase.LOST)
 
-    def renew(self) -> None:
+    def handle(self, event: Event, detail: object = None) -> bool:
+        """Take one step in the life, and do what that calls for. Returns whether the state has changed."""
         with self._lock:
-            self.state.renewal_due = True
-        self._outbox.client.submit(self, urgent=True)
-
-    def send(self) -> None:
-        self.state.text_due = True
-        self._outbox.client.submit(self, urgent=self.state.renewal_due)
-
-    pass_on = send  # the pacer's name for it
-
-    def when_settled(self, callback: Callable[[], object]) -> None:
-        """`callback` may be called on a shared thread, so it must not block."""
-        with self._lock:
-            if self._when_settled is not None:
-                return self._when_settled.append(callback)
-        callback()
-
-    def when_stopped(self, callback: Callable[[], object]) -> None:
-        """As `when_settled`. It is never called if the source ends by itself."""
-        with self._lock:
-            if self._when_stopped is not None:
-                return self._when_stopped.append(callback)
-        if self.interrupted:
+            old = self.life
+            life, effects = step(old, event, detail, time.monotonic())
+            self.life = life
+            callbacks: list[Callable[[], object]] = []
+            for effect in effects:
+                callbacks += self._callbacks.pop(effect, ())
+            if SEND in effects:
+                self.link.send()
+            if SETTLE in effects:
+                self.link.close(None)
+                for unused in self._callbacks.values():
+                    unused.clear()  # they refer back to this object
+        if SETTLE in effects:
+            self._services.scheduler.cancel(self.keep_alive)
+            self._services.scheduler.cancel(self.send)
+            if self._services.monitor.redis_down:
+                self._services.monitor.idle(self)
+            if self.feed in self._backlogs.sizes:
+                self._note_backlog()
+        for callback in callbacks:
             callback()
+        if END_READERS in effects and (end := life.end):
+            self.feed.finish(end.phase, cause=end.cause, message=message_of(end.cause), unsaved=self.unsaved)
+        if SEND in effects:
+            self._follow_link()
+        self._changed.notify()
+        return life is not old
+
+    def when(self, effect: Effect, callback: Callable[[], object]) -> None:
+        """Have `callback` called at that effect, or now if it is past. It must not block."""
+        with self._lock:
+            if effect in self._callbacks:
+                return self._callbacks[effect].append(callback)
+        callback()
 
     def call_stop_callbacks(self) -> None:
         """Make the source's waits end, though the stream goes on."""
         with self._lock:
-            callbacks = self._when_stopped or []
-            self._when_stopped = self._when_stopped and []
+            waiting = self._callbacks.get(INTERRUPT, [])
+            callbacks, waiting[:] = waiting[:], []
         for callback in callbacks:
             callback()
 
-    def on_verdict(self, callback: Callable[[Phase], object]) -> None:
-        """As `when_settled`, for the one callback that `release_end` must follow."""
-        self._on_verdict = callback
-        self._act()
-
     def wait_until_settled(self, timeout: float) -> bool:
-        return self._progress.wait_for(lambda: self.settled, timeout)
+        return self._changed.wait_for(lambda: isinstance(self.life, Settled) and self.feed.ending, timeout)
+
+    def send(self) -> None:
+        self.link.send()  # no lock: text that was added before this is either taken already, or now due
+        self._client.submit(self, urgent=False)
+
+    def renew(self) -> None:
+        with self._lock:
+            self.link.renew()
+            if self.life.end:  # Redis may have lost the seal
+                self.link.send()
+        self._follow_link()
+
+    def keep_alive(self) -> float | None:
+        """Renew the lease, or try again after a failure, and look at the time limits. For the scheduler."""
+        now, life, options = time.monotonic(), self.life, self._services.options
+        idle_timeout, failing_since = self.claim.terms.idle_timeout, self.link.failing_since
+        self.renew()
+        if idle_timeout and not life.end and now >= self._yielded_at + idle_timeout:
+            self.pass_limit(f"its source was silent for idle_timeout, {idle_timeout:g} seconds")
+        elif isinstance(life, Saving) and now >= life.since + options.lease:
+            self.handle(Event.SAVE_OVERDUE)
+        elif (
+            isinstance(life, Storing)
+            and failing_since
+            and now > failing_since + options.lease + options.retention
+        ):
+            self.give_up()
+        if isinstance(self.life, Settled):
+            return None
+        due = self.next_renewal(now)
+        overdue_at = life.since + options.lease if isinstance(life, Saving) else due
+        return min(due, overdue_at) if now < overdue_at else due
+
+    def next_renewal(self, now: float) -> float:
+        options, terms = self._services.options, self.claim.terms
+        interval = min(options.lease, terms.idle_timeout or options.lease) / 4
+        if not terms.has_inbox:  # it learns of a cancel only by asking
+            interval = min(interval, options.watchdog_interval)
+        return next_multiple(now, min(interval, _WATCH_INTERVAL) if terms.unwatched_timeout else interval)
 
     def prepare(self) -> scripts.Runs:
+        link, services = self.link, self._services
+        # In an outage a follower's notice may go unheard.
+        always_publish = link.followed or services.monitor.redis_down or not self._client.counts_listeners
         with self._lock:
-            self._queued = self._flushed = False
-            changes = self.state.next_changes(
-                always_publish=self.state.followed or self._outbox.always_publish
-            )
-        if not changes:
-            return changes
-        if changes[0].action == RESTORE:
-            self.script = scripts.CLAIM
-            return [self._outbox.restoring_arguments(self)]
-        self.script = scripts.RENEW if changes[0].action == RENEW else scripts.APPEND
-        return changes
+            if not link.has_work:
+                return ()
+            self._text_waits &= link.state is not SENDING
+            self.script, runs, chunks = link.next_changes(self.life, always_publish=always_publish)
+        if link.followed:
+            services.pacer.count(chunks)
+        return runs
 
     def receive(self, answers: list[Any]) -> None:
-        state, outbox = self.state, self._outbox
+        link, monitor = self.link, self._services.monitor
         with self._lock:
-            mode, resends, failing = state.mode, state.resends, state.failing_since
-            state.answered(list(map(_parse, answers)))
-        if state.followed:
-            outbox.pacer.chunks += state.chunks_taken
-        if failing and not state.failing_since:
-            outbox.note_recovery(self)
-        if self in outbox.backlogs:
-            outbox.note_backlog(self, self._backlog_bytes())
-            self._progress.notify()
-        if state.resends > resends:
-            self._services.monitor.count("repairs")
-        if state.mode is not mode and state.mode is Mode.FORGOTTEN:
+            failing, losses, closed = link.failing_since, link.losses, link.state is CLOSED
+            news = link.answered(answers)
+        if failing and not link.failing_since:
+            monitor.working(self)
+        if link.losses > losses:
+            monitor.count("repairs")
+        if link.state is CLOSED and not (closed or link.outcome):
             message = "Redis has lost or refused stream %r; only this process can still read it"
-            self._services.monitor.log(logging.ERROR, message, self.keys.stream_id)
-        self._act()
-        if state.stored < self.feed.end and not self._queued:
-            self._queued = True
-            outbox.schedule(self, soon=state.followed)
+            monitor.log(logging.ERROR, message, self.keys.stream_id)
+        if self.feed in self._backlogs.sizes:
+            self._note_backlog()
+            self._changed.notify()
+        if news:
+            self.notice(news) if news is Phase.STOPPING else self.handle(Event.SEALED, news)
+        self._follow_link()
 
     def fail(self, error: scripts.Unavailable) -> None:
+        now = time.monotonic()
         with self._lock:
-            self.state.failed(time.monotonic())
-        if self.state.failing_since:
-            self._queued = True  # the outbox tries again in its own time
-            self._outbox.note_failure(self, error)
-        self._act(may_send=False)
+            self.link.failed(now)
+            self._text_waits = True  # until the retry
+        if self.link.failing_since:
+            if error.code != "TRYAGAIN":  # a slot that is moving is no outage
+                self._services.monitor.failing(self, error)
+            self._services.scheduler.call_at(next_multiple(now, self._slow_wait()), self.keep_alive)
+            self.handle(Event.REDIS_FAILED)
 
-    def _change(self, transition: Callable[[Any], object], event: object) -> None:
-        with self._lock:
-            transition(event)
-        self._act()
-
-    def _act(self, *, may_send: bool = True) -> None:
-        """Do what the state now calls for. It is safe to call at any time, and from several threads."""
-        state = self.state
-        if state.in_a_hurry and may_send:
-            self.send()
-        if not state.ending or state.mode is Mode.CLAIMING:
+    def _follow_link(self) -> None:
+        """Tell the life how the link stands, and send what is due."""
+        link = self.link
+        if link.state is CLOSED:
+            if link.outcome and not self.life.end:
+                self.stop(link.outcome)
+            self.handle(Event.CLOSED, link.outcome)
             return
-        with self._lock:
-            verdict, ending = state.verdict, state.ending_for_readers
-            stop_callbacks, self._when_stopped = self._when_stopped, None
-            self.interrupted |= stop_callbacks is not None
-            on_verdict = self._on_verdict if verdict else None
-            if on_verdict:
-                self._on_verdict = None
-            settling = ending and state.outcome and not state.holding
-            callbacks = self._when_settled if settling else None
-            if settling:
-                self._when_settled = None
-        for callback in stop_callbacks or ():
-            callback()
-        if state.holding and verdict:  # from now, so that a slow Redis does not use up the time of `on_end`
-            self._outbox.note_holding(self)
-        if on_verdict and verdict and state.ending is not Phase.UNREACHABLE:
-            on_verdict(verdict)
-        if callbacks is not None:
-            self._outbox.remove(self)  # first, so that a reader who has seen the end finds it in `stats`
-        if ending and (callbacks is not None or not settling):  # else another thread is settling it
-            self._end_feed(ending)
-        if callbacks is not None:
-            self.settled = True
-            for callback in callbacks:
-                callback()
-        self._progress.notify()
+        if link.failing_since:
+            self.handle(Event.REDIS_FAILED)
+        if link.has_work:
+            self._client.submit(self, urgent=link.state is not SENDING)
 
-    def _end_feed(self, ending: Phase) -> None:
-        cause, message = (self.cause, self._message) if ending is Phase.FAILED else (None, None)
-        self.feed.finish(ending, cause=cause, message=message, unsaved=self.unsaved(ending))
-
-    def _append(self, chunk: str) -> bool:
-        """Returns False if the text would be too long. The caller holds the lock."""
-        feed = self.feed
-        end = feed.end + len(chunk)
-        if (end > self._room_until or len(feed.tail) >= SEGMENT_CHUNKS) and not self._make_room(end):
-            return False
-        feed.end = end  # in this order, a signal handler that raises cannot come between the two
-        feed.tail.append(chunk)
-        return True
-
-    def _make_room(self, end: int) -> bool:
-        """Returns False if the text would be too long."""
-        feed, state, limit = self.feed, self.state, self._services.options.max_stream_size
-        if end > limit:
-            return False
-        if not feed.tail:
-            self._room_until = min(feed.full_at, limit)
-            return True
-        if state.mode is Mode.FORGOTTEN:  # the log cannot serve a slow reader, so keep what fits
-            feed.start_segment(needed_from=end if self._outbox.short_of_memory(self) else 0)
+    def _send_later(self, *, awaited: bool) -> None:
+        services, self._text_waits = self._services, True
+        if awaited and not self.link.stored:
+            self.send()  # a first chunk never waits
+        elif awaited and not services.options.batch_interval:
+            services.pacer.pass_on(self.send)
         else:
-            feed.start_segment(needed_from=state.stored)
-        self._room_until = min(feed.full_at, limit)
-        return True
+            wait = services.options.batch_interval or self._slow_wait()
+            services.scheduler.call_at(next_multiple(time.monotonic(), wait), self.send)
 
-    def _segment_begun(self, may_wait: bool) -> None:
+    def _slow_wait(self) -> float:
+        return min(_UNFOLLOWED_WAIT, self._services.options.lease / 8)
+
+    def _segment_filled(self, may_wait: bool) -> None:
         self.feed.wake()
-        self._outbox.note_backlog(self, self._backlog_bytes())
-        if not self.state.failing_since:
+        self._note_backlog()
+        if self.link.state is CLOSED and self._backlogs.total > _OUTAGE_BYTES:
+            self.link.drop_unsent()  # a slow reader here has had it from memory, as long as there was room
+        if not self.link.failing_since:
             self.send()
-        while may_wait and not self._progress.wait_for(self.has_room, 0.25):
+        while may_wait and not self._changed.wait_for(self.has_room, 0.25):
             pass
 
-    def has_room(self) -> bool:
-        state, segments = self.state, self.feed.segments
-        if state.ending or state.mode is Mode.FORGOTTEN or not self._runtime.alive:
-            return True
-        if self._outbox.short_of_memory(self):
-            return False
-        crowded = segments[-1][0] - state.stored > _BACKLOG_SEGMENTS * BATCH_CHARACTERS or (
-            len(segments) > _BACKLOG_SEGMENTS and segments[-_BACKLOG_SEGMENTS][0] > state.stored
-        )
-        return not crowded or bool(state.failing_since)
+    def _note_backlog(self) -> int:
+        with self._lock:  # or an entry could be made after the producer has settled
+            size = 0 if isinstance(self.life, Settled) else self.feed.bytes_from(self.link.stored)
+            self._backlogs.note(self.feed, size)
+        return size
 
-    def _backlog_bytes(self) -> int:
-        """An estimate of the memory that the unsent, full segments take."""
-        total, segments = 0, self.feed.segments
-        end = segments[-1][0]
-        for start, chunks in reversed(segments[:-1]):
-            if end <= self.state.stored:
-                break
-            if isinstance(chunks, bytes):
-                total += len(chunks)
-            else:
-                total += (end - start) * (1 if chunks[-1].isascii() else 3) + len(chunks) * _CHUNK_BYTES
-            end = start
-        return total
-
-
-def _parse(answer: bytes | int) -> Answer:
-    if isinstance(answer, int):
-        return answer
-    if phase := _PHASES.get(answer):
-        return phase
-    if answer.startswith(b"@"):
-        return LogAt(answer[1:])
-    if answer.startswith(b"="):
-        return Sealed(_PHASES[answer[1:]])
-    return None  # keys that something else has overwritten are no longer this stream's
+    def _pass_size_limit(self) -> None:
+        self.pass_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
 
 
 def _plain(chunk: object) -> str:

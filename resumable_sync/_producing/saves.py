@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
-from .._runtime import short_lock
-from .._services import Services
+from .._process.runtime import short_lock
+from .._process.services import Services
 
-_UNMEASURED_BUDGET = 1.0  # the seconds to allow for a call, before any has been timed
+_GUESSED_BUDGET, _GUESSED_TOTAL = 1, 20  # the seconds to allow for a call, and for all, before any is timed
 _LEAST_BUDGET = 0.02
 
 Call = Callable[[], object]
@@ -42,11 +42,15 @@ class Saves:
         for call in starting:
             self._services.user_threads.spawn_soon(partial(self._run, call, now))
 
-    def capacity(self, seconds: float) -> int:
-        """How many calls can be counted on to finish in that time: they may take twice their usual."""
-        durations = list(self._durations)
-        budget = max(2 * median(durations), _LEAST_BUDGET) if durations else _UNMEASURED_BUDGET
-        return max(int(seconds / budget), 0) * self._services.options.max_on_end_calls
+    def capacity(self, seconds: float, wanted: int) -> int:
+        """How many of the `wanted` calls can still be put off, if all are to finish within `seconds`."""
+        durations, began, now = list(self._durations), list(self._running.values()), time.monotonic()
+        budget = max(2 * median(durations), _LEAST_BUDGET) if durations else _GUESSED_BUDGET
+        fits = int(seconds / budget) * self._services.options.max_on_end_calls
+        if durations or any(now > at + budget for at in began):
+            return fits
+        # A guess must not cost many answers. So act on it late, and first have one call timed.
+        return max(fits, wanted if began or seconds > _GUESSED_TOTAL else wanted - 1)
 
     def _run(self, call: Call, began: float) -> None:
         try:

@@ -1,45 +1,48 @@
-"""Claims that got no answer. A stalled Redis may yet run them, and leave an id with no producer."""
+"""Undoes claims: of a source that will never run, or one that got no answer and may yet be carried out."""
 
 import time
 from functools import partial
-from typing import NamedTuple
 
-from .._options import Options
-from .._storage.keys import Keys
-from .._storage.scripts import APPEND, Unavailable
-from .._storage.store import Request, Store
-from .state import ANY_HEAD, Change
+from .._process.services import Services
+from .._redis.keys import Keys
+from .._redis.scripts import APPEND, Unavailable
+from .._redis.store import Request, Store
+from .._states import Phase
+from .link import ANY_HEAD, Change
 
-
-class _Withdrawal(NamedTuple):
-    keys: Keys
-    change: Change
-    until: float
+_RETRY_INTERVAL = 0.45
 
 
 class Withdrawals:
     """Any thread may call it. A withdrawal names its owner, so sending it twice or late does no harm."""
 
-    def __init__(self, options: Options, store: Store) -> None:
-        self.waiting: dict[bytes, _Withdrawal] = {}  # by owner; each stays until it is answered
-        self._options = options
-        self._store = store
+    def __init__(self, services: Services, store: Store) -> None:
+        self._services, self._store = services, store
+        self._waiting: dict[Change, tuple[Keys, float]] = {}  # with the time at which to give up
 
-    def add(self, keys: Keys, owner: str) -> None:
-        change = Change(owner.encode(), ANY_HEAD, b"unreachable")
-        if len(self.waiting) < self._options.max_producers:
-            until = time.monotonic() + self._options.retention
-            self.waiting[change.owner] = _Withdrawal(keys, change, until)
+    def add(self, keys: Keys, owner: bytes) -> None:
+        options, now = self._services.options, time.monotonic()
+        if len(self._waiting) < options.max_producers:
+            self._waiting[Change(owner, ANY_HEAD, b"unreachable")] = keys, now + options.retention
+            self._services.scheduler.call_at(now + _RETRY_INTERVAL, self._send_all)
 
-    def send_all(self) -> None:
-        for each in list(self.waiting.values()):
-            self._store.client.submit(Request(APPEND, each.keys, each.change, partial(self._answered, each)))
+    def send_and_wait(self, stream_id: str) -> Phase:
+        """Returns what a reader of the withdrawn stream is told: REPLACED if the old one is back."""
+        answer = None
+        for change, (keys, _) in list(self._waiting.items()):
+            if keys.stream_id == stream_id:
+                self._answered(change, answer := self._store.call(APPEND, keys, *change))
+        return Phase.REPLACED if answer == b"replaced" else Phase.UNREACHABLE
 
-    def send_and_wait(self, stream_id: str) -> None:
-        """Before a caller tries the id again, and takes its own claim for a running stream."""
-        for withdrawal in [each for each in list(self.waiting.values()) if each.keys.stream_id == stream_id]:
-            self._answered(withdrawal, self._store.call(APPEND, withdrawal.keys, *withdrawal.change))
+    def close(self) -> None:
+        self._services.scheduler.cancel(self._send_all)
+        self._send_all()
 
-    def _answered(self, withdrawal: _Withdrawal, answer: object) -> None:
-        if not isinstance(answer, Unavailable) or time.monotonic() > withdrawal.until:
-            self.waiting.pop(withdrawal.change.owner, None)
+    def _send_all(self) -> float | None:
+        for change, (keys, _) in list(self._waiting.items()):
+            self._store.client.submit(Request(APPEND, keys, change, partial(self._answered, change)))
+        return time.monotonic() + _RETRY_INTERVAL if self._waiting else None
+
+    def _answered(self, change: Change, answer: object) -> None:
+        if not isinstance(answer, Unavailable) or time.monotonic() > self._waiting.get(change, (None, 0))[1]:
+            self._waiting.pop(change, None)

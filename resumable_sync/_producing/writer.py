@@ -6,11 +6,12 @@ from types import TracebackType
 from typing import Self
 
 from .._errors import LimitExceeded, ProducerLost, StreamCancelled, StreamSuperseded
-from .._monitor import logger
 from .._options import Seconds, seconds
-from .._services import Services
-from .._sources.current import CurrentStream
+from .._process.monitor import logger
+from .._process.services import Services
 from .._states import Phase
+from .current import CurrentStream
+from .life import End
 from .producer import Producer
 
 
@@ -86,7 +87,7 @@ class StreamWriter(io.TextIOBase):
 
     def release(self, timeout: Seconds = 3600) -> None:
         """Make the stream `PENDING` again for `timeout` seconds, for another attempt to take over."""
-        self._producer.finish(Phase.PENDING, span=seconds("timeout", timeout))
+        self._producer.finish(End(Phase.PENDING, span=seconds("timeout", timeout)))
         self._closed = True
         self._wait()
 
@@ -99,19 +100,17 @@ class StreamWriter(io.TextIOBase):
         self._closed = True
         if not self._services.runtime.alive:
             return
-        if self._producer.finish(Phase.DONE if error is None else Phase.FAILED, error) or self._phase in (
-            Phase.CANCELLED,
-            Phase.FAILED,
-        ):
+        ended_now = self._producer.finish(End(Phase.DONE if error is None else Phase.FAILED, error))
+        if ended_now or self._phase in (Phase.CANCELLED, Phase.FAILED):
             self._wait()
 
     def __del__(self) -> None:
         if self._services.runtime.alive:
-            self._producer.finish(Phase.LOST)  # or the outbox would renew its lease for ever
+            self._producer.finish(End(Phase.LOST))  # or the outbox would renew its lease for ever
 
     @property
     def _phase(self) -> Phase | None:
-        return self._producer.feed.ending or self._producer.state.ending
+        return end.phase if (end := self._producer.life.end) else None
 
     def _wait(self) -> None:
         if self._services.runtime.alive and not self._producer.wait_until_settled(
@@ -128,8 +127,8 @@ class StreamWriter(io.TextIOBase):
             return StreamSuperseded(stream_id)
         if self._phase is Phase.LOST:
             return ProducerLost(stream_id, "its context was closed", self.offset)
-        if isinstance(limit := self._producer.cause, LimitExceeded) and not self._closed:
-            return LimitExceeded(*limit.args)
+        if (end := self._producer.life.end) and isinstance(end.cause, LimitExceeded) and not self._closed:
+            return LimitExceeded(*end.cause.args)
         if self._phase is None:
             return ValueError(f"the writer of stream {stream_id!r} belongs to the parent process")
         return ValueError(f"the writer of stream {stream_id!r} is closed")

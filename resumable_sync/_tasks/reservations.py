@@ -14,6 +14,9 @@ from celery.utils.time import maybe_make_aware
 from .._context import engine_of
 from .._errors import BackendUnavailable, StreamExists
 
+# What `Ignore` says where the workflow goes on in another task.
+DUPLICATE, _REPLACED = "its stream has another producer", "Replaced by new task"
+
 # By name, since most of Celery's signals do not say which app they are about.
 streaming_tasks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -41,30 +44,33 @@ def reserve(task: Any, task_id: str, timeout: float) -> bool:
     engine = engine_of(task.stream_context())
     try:
         # A worker queues a workflow's later steps, which were reserved with its first.
-        engine.reserve(engine.keys(task_id), timeout, again=bool(current_task))
+        engine.reserve(engine.keys(task_id), timeout, "queue" if current_task else "reserve")
     except StreamExists:
         return False
     return True
 
 
-def fail_if_pending(task: Any, task_id: str, *, timed_out: bool = False) -> None:
+def fail_if_pending(task: Any, task_id: str, token: str = "", *, timed_out: bool = False) -> None:
     with suppress(BackendUnavailable):
         engine = engine_of(task.stream_context())
-        engine.fail_reservation(engine.keys(task_id), timed_out=timed_out)
+        engine.fail_reservation(engine.keys(task_id), token, timed_out=timed_out)
 
 
 def queue_on_commit(task: Any, task_id: str, timeout: float, queue: Any) -> None:
     """The view may hand the id to a reader before it commits, so the stream is reserved now."""
     from django.db import transaction
 
+    engine, token = engine_of(task.stream_context()), "no reservation"
+    with suppress(StreamExists):  # a transaction that is tried again takes over from its first try
+        token = engine.reserve(engine.keys(task_id), timeout, "requeue")
+    fail = partial(fail_if_pending, task, task_id, token)
+
     def send() -> None:
         queue()
         unsent.detach()
 
     # Django has no hook for a rollback, but it then drops `send`. It drops one that has raised too.
-    threads = engine_of(task.stream_context()).services.user_threads
-    fail = partial(threads.spawn_soon, partial(fail_if_pending, task, task_id))
-    unsent = weakref.finalize(send, fail if reserve(task, task_id, timeout) else bool)
+    unsent = weakref.finalize(send, engine.services.user_threads.spawn_soon, fail)
     transaction.on_commit(send)
 
 
@@ -120,10 +126,12 @@ def _on_failure(sender: Any, task_id: str, exception: BaseException, **_: object
 
 @signals.task_postrun.connect
 def _on_return(sender: Any, task_id: str, state: str, retval: Any, **_: object) -> None:
-    """A base class can skip the body, as a lock against duplicates does."""
-    skipped = streams(sender) and not sender.request.get("stream_reached")
-    if skipped and state != states.RETRY and not (isinstance(retval, Reject) and comes_again(sender, retval)):
+    if state == states.RETRY or (isinstance(retval, Reject) and comes_again(sender, retval)):
+        return
+    if streams(sender) and not sender.request.get("stream_reached"):  # a base class has skipped its body
         fail_if_pending(sender, task_id)
+    if state in (states.REJECTED, states.IGNORED) and str(retval) not in (DUPLICATE, _REPLACED):
+        fail_later_steps(sender.request)
 
 
 @signals.task_revoked.connect

@@ -7,7 +7,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, Self
 
-from .. import _runtime
+from .._process import runtime
 
 _Handler = Callable[[int, FrameType | None], object]
 
@@ -32,7 +32,7 @@ class TimeLimits:
         request = self._task.request
         if request.is_eager:
             return self
-        if not _runtime.current().parallel:
+        if not runtime.current().parallel:
             # The gevent pool raises its one limit from a timer. This one started later, so it comes after.
             if limit := (request.timelimit or [None])[0] or self._task.time_limit:
                 self._timer = threading.Timer(limit, self._on_limit)

@@ -14,7 +14,7 @@ from .._errors import (
     StreamRestarted,
 )
 from .._following.follower import Follower
-from .._monitor import logger
+from .._process.monitor import logger
 from .._states import StreamState
 from ._formats import Encoder, End
 

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, Unpack
 from wsgiref.types import StartResponse, WSGIEnvironment
 from wsgiref.util import is_hop_by_hop
 
-from .. import _shutdown
 from .._context import ResumableStreamContext, engine_of
 from .._engine import Engine
 from .._errors import BackendUnavailable, LimitExceeded, StreamExpired, StreamNotFound, StreamRestarted
 from .._following.follower import Follower
 from .._following.positions import Position, last_lines_of
-from .._monitor import logger
 from .._options import Seconds, StreamId, blocking_function, checked_id, seconds
-from .._sources.forms import Source, StreamOptionArguments, StreamOptions, check_source, discard
-from .._storage.keys import Keys
+from .._process import shutdown
+from .._process.monitor import logger
+from .._producing.forms import Source, StreamOptionArguments, StreamOptions, check_source, discard
+from .._redis.keys import Keys
 from ._body import Body
 from ._formats import Encoder, Format, encoder_class
 from ._request import Start, start_of
@@ -36,6 +36,14 @@ _UNBUFFERED = {
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 _DEVELOPMENT_SERVERS = ("Werkzeug/", "WSGIServer/")
+
+
+class ResponseArguments(StreamOptionArguments, total=False):
+    format: Format
+    heartbeat: Seconds | None
+    headers: Mapping[str, str] | None
+    render: Callable[[str], str] | None
+    last_lines: int | None
 
 
 @dataclass
@@ -84,7 +92,7 @@ def respond(
     if make_stream is not None:
         check_source(make_stream)
     if environ.get("SERVER_SOFTWARE", "").startswith(_DEVELOPMENT_SERVERS):
-        _shutdown.be_impatient()
+        shutdown.be_impatient()
 
     exchange = _Exchange(context, environ, encoder, settings, make_stream)
     try:

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from celery import Celery
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 
 from resumable_sync import ResumableStreamContext, current_stream
 from resumable_sync.celery import streaming_task
@@ -79,4 +79,6 @@ def chatty():
 
 @app.task
 def divide(number):
+    if isinstance(number, str):
+        raise {"ignore": Ignore(), "reject": Reject(requeue=False)}[number]
     return 6 // number

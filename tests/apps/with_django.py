@@ -3,7 +3,9 @@ import contextlib
 import itertools
 import os
 import sys
+import threading
 import time
+import uuid
 from dataclasses import dataclass
 from functools import partial
 
@@ -47,7 +49,13 @@ settings.configure(
     RESUMABLE_SYNC={"URL": os.environ["REDIS_URL"], "WATCHDOG_INTERVAL": 0.2, "LEASE": 2},
 )
 django.setup()
-plain = ResumableStreamContext()
+plain, given_up = ResumableStreamContext(), threading.Event()
+
+
+def let_early_sources_run():
+    """A source that is started now and has ended shows that an earlier one has had its chance."""
+    name = uuid.uuid4().hex
+    list(plain.resumable_stream(name, lambda: steered.note(name, "ran") or []))
 
 
 def look_around(stream_id):
@@ -69,7 +77,7 @@ def stream(request, stream_id=None):
             request, stream_id, source if "start" in request.GET else None, **steered.options(request.GET)
         )
     if "write" in request.GET:
-        time.sleep(0.1)  # time for a source that starts too early to miss the row
+        let_early_sources_run()
     return response
 
 
@@ -85,7 +93,7 @@ def failing_view(request, stream_id):
 def started(request, stream_id):
     source = partial(steered.source, stream_id, look=partial(look_around, stream_id))
     plain.start(stream_id, source, on_end=lambda ending: steered.note(stream_id, look_around(stream_id)))
-    time.sleep(0.1)  # time for a source that starts too early to miss the row
+    let_early_sources_run()
     connection.cursor().execute("insert into visits values (%s)", [stream_id])
     transaction.set_rollback("rollback" in request.GET)
     if "beside" in request.GET:
@@ -129,7 +137,7 @@ class Middleware(MiddlewareMixin):
         if request.GET.get("how") == "403":
             return HttpResponseRedirect("/login")
         if request.GET.get("how") == "fails late":
-            time.sleep(1.3)  # time for a source that takes the view's return for the end
+            let_early_sources_run()
             return HttpResponse(status=500)
         return response
 
@@ -143,13 +151,14 @@ def impatient(get_response):
         try:
             return await asyncio.wait_for(get_response(request), 0.3)
         except TimeoutError:
+            given_up.set()
             return HttpResponse(status=504)
 
     return middleware
 
 
 def starts_late(request, stream_id):
-    time.sleep(0.8)  # until the middleware has given up
+    given_up.wait()
     plain.start(stream_id, partial(steered.source, stream_id))
     steered.note(stream_id, "in the view")
     return HttpResponse()
@@ -164,7 +173,7 @@ async def async_view(request, stream_id):
         read = sync_to_async(lambda: list(plain.resume_existing_stream(stream_id)), thread_sensitive=False)
         return HttpResponse(await read())
     steered.note(stream_id, "in the view")
-    await asyncio.sleep(600 if how == "waits" else 0.1)  # time for a source that starts too early
+    await (asyncio.sleep(600) if how == "waits" else asyncio.to_thread(let_early_sources_run))
     if how == "handled":
         raise Frozen
     return {} if how == "dict" else HttpResponse(status=int(how) if how.isdigit() else 200)

@@ -1,9 +1,11 @@
+import contextlib
 import os
 import time
 from functools import partial
 
 from flask import Flask, current_app, g, request, stream_with_context
 
+from resumable_sync import StreamCancelled
 from resumable_sync.flask import ResumableStreams
 
 from . import steered
@@ -42,7 +44,14 @@ def stream(stream_id):
 @app.post("/saving/<stream_id>")
 def saving(stream_id):
     seconds = float(request.args["seconds"])
-    streams.context.start(stream_id, lambda: time.sleep(600), on_end=lambda ending: time.sleep(seconds))
+
+    def source():
+        if "after" not in request.args:
+            time.sleep(600)
+        with contextlib.suppress(StreamCancelled):
+            yield from streams.context.resume_existing_stream(request.args["after"])
+
+    streams.context.start(stream_id, source, on_end=lambda ending: time.sleep(seconds))
     return ""
 
 

@@ -225,7 +225,10 @@ def test_in_an_outage_large_backlogs_wait_and_a_chat_runs_on(connect, proxy):
     wait_until(lambda: context.stats().unsent_characters > 60_000_000)
     chat.send(*["token"] * 5000)
     assert len(take(reader, 5000)) == 5000
-    time.sleep(0.5)  # in which unchecked sources would finish
+    retries = []
+    proxy.refusing, proxy.on_command = False, lambda command: retries.append(proxy.kill())
+    wait_until(lambda: len(retries) > 4)  # several retries later, sources that did not wait have finished
+    proxy.on_command = lambda command: False
     assert len(made) * 30_000 < 70_000_000
     proxy.mend()
     wait_until(lambda: len(made) == 6000, 60)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.sources import Feeder, take, until_error
-from support.waiting import background, wait_until
+from support.waiting import background, wait_on_redis_clock, wait_until
 
 from resumable_sync import (
     ProducerLost,
@@ -38,7 +38,11 @@ def drain(reader):
 @pytest.mark.parametrize("how", ["done", "failed", "cancel", "limit", "shutdown"])
 def test_on_end_gets_the_replay_once_before_any_reader_has_the_end(make_context, there, how):
     def save(ending):
-        time.sleep(0.2)  # in which a reader that did not wait would end
+        # A message that is published now reaches `there` after any that told of the end.
+        there.reserve("later")
+        later = there.resume_existing_stream("later")
+        make_context().cancel("later")
+        until_error(later, StreamCancelled)
         saved.append(ending)
 
     here, source, saved, boom = (
@@ -71,7 +75,8 @@ def test_a_cancel_cannot_change_the_ending_that_on_end_was_told(here, there):
 
 def test_readers_wait_for_a_slow_on_end_after_a_cancel(connect):
     saved, there = [], connect(watchdog_interval=0.1)
-    connect().start("s", Feeder(), on_end=lambda ending: saved.append(time.sleep(2)))
+    # That is past the time at which a cancel ends readers of a stream without `on_end`.
+    connect().start("s", Feeder(), on_end=lambda ending: saved.append(wait_on_redis_clock(there, 2)))
     there.cancel("s")
     until_error(there.resume_existing_stream("s"), StreamCancelled)
     assert saved
@@ -144,7 +149,8 @@ def test_on_stop_is_not_called_for_a_source_or_writer_that_ends_by_itself(connec
 def test_an_unwatched_stream_is_cancelled_only_once_its_last_reader_has_left(here, there, where):
     here.start("s", Feeder("a"), unwatched_timeout=1)
     with {"here": here, "there": there}[where].resume_existing_stream("s"):
-        time.sleep(2)  # being watched for longer than the timeout is the point
+        here.start("unread", Feeder("a"), unwatched_timeout=2)
+        wait_until(lambda: there.has_existing_stream("unread") == "cancelled")
         assert there.has_existing_stream("s") == "running"
     left = time.monotonic()
     wait_until(lambda: there.has_existing_stream("s") == "cancelled")
@@ -231,7 +237,9 @@ def test_an_unwatched_stream_is_saved(connect):
 def test_a_silent_redis_does_not_use_up_the_time_of_on_end(connect, proxy):
     saved, source = [], Feeder("a")
     context = connect(proxy.url, lease=1, redis_timeout=1.5)
-    reader = context.resumable_stream("s", source, on_end=lambda ending: saved.append(time.sleep(0.2)))
+    reader = context.resumable_stream(
+        "s", source, on_end=lambda ending: saved.append(wait_on_redis_clock(connect(), 0.2))
+    )
     proxy.refusing = True
     for link in list(proxy.links):
         link.swallows.add("requests")

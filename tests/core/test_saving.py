@@ -235,3 +235,15 @@ def test_a_half_past_the_size_limit_fails_the_stream(connect):
     assert until_error(connect(max_stream_size=1).resumable_stream("s", ["a", "\ud83d"]), StreamFailed)[
         0
     ] == ["a"]
+
+
+def test_a_save_that_waits_for_its_turn_is_told_of_a_delete(connect, save):
+    context, endings = connect(max_on_end_calls=1), queue.Queue()
+    context.start("first", ["a"], on_end=save)
+    save.told.get(timeout=10)
+    context.start("s", ["b"], on_end=endings.put)
+    wait_until(lambda: connect().info("s").length)
+    context.has_existing_stream("s")  # which is answered after the seal
+    context.delete("s")
+    save.may_return.set()
+    assert endings.get(timeout=10).state == "cancelled"

@@ -12,13 +12,11 @@ pytestmark = pytest.mark.slow
 
 # Each build has one safeguard cut out: (file, the safeguard, what stands in its place).
 BROKEN_BUILDS = {
-    "every save counts": [
-        ("_sources/ending.py", "verdict.as_ending if returned else None", "verdict.as_ending")
-    ],
+    "every save counts": [("_producing/ending.py", "ending)) else None", "ending)) else ending.state")],
     "no gap repair": [("_following/remote.py", "if start != self.end:", "if False:")],
     "no fencing": [
-        ("_storage/lua/append.lua", "f[1] ~= owner", "not f[1]"),
-        ("_storage/lua/claim.lua", "tell_owner(s, 'replaced')", ""),
+        ("_redis/lua/append.lua", "f[1] ~= owner", "not f[1]"),
+        ("_redis/lua/claim.lua", "tell_owner(s, 'replaced')", ""),
     ],
 }
 

@@ -117,3 +117,12 @@ def test_a_stream_that_is_put_back_still_refuses_offsets_into_an_earlier_text(co
         writer.write("new")
         own_server.client.flushall()
     assert isinstance(background(there.resume_existing_stream, "s", 1).exception(10), StreamRestarted)
+
+
+def test_a_redis_that_evicts_a_stream_as_it_grows_is_given_up_and_the_answer_is_saved(connect, own_server):
+    context, endings = connect(own_server.url), queue.Queue()
+    context.check()
+    own_server.client.config_set("maxmemory-policy", "volatile-lru")
+    own_server.client.config_set("maxmemory", own_server.client.info("memory")["used_memory"] + 2_000_000)
+    context.start("s", ["x" * 1000] * 3000, on_end=endings.put)
+    assert len(endings.get(timeout=20).text) == 3_000_000

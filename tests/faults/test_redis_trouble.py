@@ -24,8 +24,8 @@ from resumable_sync import (
 from resumable_sync._following.feeds import Feeds
 from resumable_sync._following.remote import RemoteFeed
 from resumable_sync._following.watchdog import Watchdog
+from resumable_sync._process.threads import ThreadGroup
 from resumable_sync._producing.outbox import Outbox
-from resumable_sync._runtime import ThreadGroup
 from resumable_sync.http import respond
 
 
@@ -260,7 +260,7 @@ def test_one_bad_stream_does_not_hold_up_its_batch(connect, server, prefix):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Outbox, "_retry"), (Watchdog, "_sweep"), (RemoteFeed, "take_status"), (Feeds, "on_subscribed")],
+    [(Outbox, "_tick"), (Watchdog, "_sweep"), (RemoteFeed, "take_status"), (Feeds, "on_subscribed")],
 )
 def test_a_background_thread_survives_any_exception(connect, monkeypatch, caplog, owner, method):
     real, failures = getattr(owner, method), [BaseException(), MemoryError()]
@@ -365,10 +365,10 @@ def test_a_follower_that_got_no_thread_leaves_no_feed_behind(connect, monkeypatc
     context.reserve("s", timeout=1)
     real = ThreadGroup.spawn
 
-    def spawn(self, name, work):
-        if name == "watchdog":
+    def spawn(self, name, work, **options):
+        if name == "scheduler":
             raise RuntimeError("can't start new thread")
-        real(self, name, work)
+        real(self, name, work, **options)
 
     with monkeypatch.context() as patch, pytest.raises(LimitExceeded):
         patch.setattr(ThreadGroup, "spawn", spawn)

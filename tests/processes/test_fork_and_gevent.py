@@ -136,7 +136,7 @@ def test_a_source_that_waits_in_a_call_neither_goes_on_nor_unwinds_in_a_forked_c
 
 def test_a_child_that_a_source_forks_can_exit(child):
     code = """
-        from resumable_sync._storage import sender
+        from resumable_sync._redis import sender
         sender._LINGER = 0
         def source():
             while any(thread.name == "resumable-sync-sender" for thread in threading.enumerate()):

@@ -1,10 +1,12 @@
-"""The pacer's rule, on a clock and a thread that the test drives."""
+"""The pacer's rule, on a clock and a scheduler that the test drives."""
 
+import heapq
+import itertools
 from types import SimpleNamespace
 
 import pytest
 
-from resumable_sync import _pacer
+from resumable_sync._process import pacer
 
 
 class Stream:
@@ -14,30 +16,24 @@ class Stream:
 
     def pass_on(self):
         self.delays += [self.process.now - made for made in self.waiting]
-        self.process.pacer.chunks += len(self.waiting)
+        self.process.pacer.count(len(self.waiting))
         self.process.ticks[self.process.now] = self.process.ticks.get(self.process.now, 0) + 1
         self.waiting, self.batches, self.passed_at = [], self.batches + 1, self.process.now
 
 
 class Process:
     def __init__(self, monkeypatch):
-        self.now, self.due, self.ticks, self.has_threads = 1000.0, None, {}, True
-        monkeypatch.setattr(_pacer, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(_pacer, "Worker", self._worker)
-        self.pacer = _pacer.Pacer(None)
+        self.now, self.due, self.ticks, self.order = 1000.0, [], {}, itertools.count()
+        monkeypatch.setattr(pacer, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.pacer = pacer.Pacer(self)
 
-    def _worker(self, services, name, step):
-        self.step = step
-        return self
-
-    def wake(self):
-        self.due = 0 if self.has_threads else None
-        return self.has_threads
+    def call_at(self, when, task):
+        heapq.heappush(self.due, (when, next(self.order), task))
 
     def pass_time(self, until):
-        while self.due is not None and self.due <= until:
-            self.now = max(self.now, self.due)
-            self.due = self.step()
+        while self.due and self.due[0][0] <= until:
+            self.now, _, task = heapq.heappop(self.due)
+            task()
         self.now = until
 
     def chat(self, count, seconds, rate=50, feeds=False):
@@ -46,7 +42,7 @@ class Process:
             self.pass_time(began + n / rate / count)
             (stream := streams[n % count]).waiting.append(self.now)
             if len(stream.waiting) == 1:
-                self.pacer.schedule(stream, stream.passed_at if feeds else None)
+                self.pacer.pass_on(stream.pass_on, stream.passed_at if feeds else None)
         return streams
 
 
@@ -94,29 +90,13 @@ def test_nothing_is_left_waiting_and_the_process_becomes_quiet_again(process):
     streams = process.chat(300, 0.5)
     assert any(stream.waiting for stream in streams)
     process.pass_time(process.now + 2)
-    assert (any(stream.waiting for stream in streams), process.due) == (False, None)
+    assert not any(stream.waiting for stream in streams)
     assert longest_delay(process.chat(10, 1)) == 0
 
 
 def test_text_that_comes_seldom_does_not_wait_in_a_busy_process(process):
     process.chat(300, 0.5)
     seldom, often = Stream(process), Stream(process)
-    process.pacer.schedule(seldom, process.now - 0.04)
-    process.pacer.schedule(often, process.now - 0.01)
+    process.pacer.pass_on(seldom.pass_on, process.now - 0.04)
+    process.pacer.pass_on(often.pass_on, process.now - 0.01)
     assert (seldom.batches, often.batches) == (1, 0)
-
-
-def test_without_a_thread_nothing_waits(process):
-    process.has_threads = False
-    assert longest_delay(process.chat(300, 0.5)) == 0
-
-
-def test_a_thread_that_schedules_late_does_not_make_the_pacer_spin(process):
-    process.chat(200, 1)
-    process.pass_time(process.now + 0.05)
-    for _ in range(_pacer._TICK_SIZE - 1):
-        process.pacer.schedule(Stream(process), process.now)
-    process.now -= 0.03  # it read the clock before the others did
-    process.pacer.schedule(Stream(process), process.now)
-    process.now += 0.05
-    assert process.step() > process.now

@@ -1,20 +1,31 @@
-"""The producer's transitions against a model of append.lua, with replies lost, repeated and late."""
+"""A producer against a model of Redis, with replies lost, repeated and late. No thread or timer runs."""
+
+from types import SimpleNamespace
+from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from resumable_sync._feed import Feed
-from resumable_sync._producing.state import LogAt, Mode, ProducerState, Sealed
+from resumable_sync._options import Options
+from resumable_sync._process import runtime
+from resumable_sync._producing.life import SAVE, SETTLE, End, Event, Saving, Settled
+from resumable_sync._producing.local import Backlogs
+from resumable_sync._producing.producer import Producer
+from resumable_sync._redis import batches
+from resumable_sync._redis.keys import stream_keys
+from resumable_sync._redis.scripts import Unavailable
+from resumable_sync._redis.store import Claim, Terms
 from resumable_sync._states import Phase
-from resumable_sync._storage import batches
-from resumable_sync._storage.keys import stream_keys
-from resumable_sync._storage.store import Claim
+
+LIVE = (b"running", b"stopping")
 
 
 class Redis:
+    """What append.lua does for one stream, and claim.lua for a restore."""
+
     def __init__(self):
-        self.phase, self.log = Phase.RUNNING, []
+        self.state, self.log, self.sealed, self.saved = b"running", [], None, b""
 
     @property
     def head(self):
@@ -24,138 +35,171 @@ class Redis:
     def text(self):
         return "".join("".join(batches.chunks_of(*batches.parse(batch)[3:])) for _, batch in self.log)
 
-    def apply(self, change):
-        if change.action == b"restore":
-            if self.phase is Phase.UNKNOWN:
-                self.phase, self.log = Phase.RUNNING, []
-            return None
-        if self.phase not in (Phase.RUNNING, Phase.STOPPING):
-            return self.phase
-        if change.action == b"announce":
+    def apply(self, run):
+        if run == (b"restore",):
+            if self.state == b"unknown":
+                self.__init__()
+            return b"claimed"
+        if self.state not in LIVE:
+            return self.state
+        if run.action == b"announce":
             return 1
-        if change.head not in (b"", self.head):
-            return LogAt(self.head)
-        if change.batch:
-            self.log.append((change.value, change.batch))
-            return Phase.STOPPING if self.phase is Phase.STOPPING else 1
-        if change.action != b"running":
-            self.phase = (
-                Phase.CANCELLED if self.phase is Phase.STOPPING else Phase(change.value.decode().split()[0])
-            )
-        return self.phase
+        if run.head not in (b"", self.head):
+            return b"@" + self.head
+        if run.batch:
+            self.log.append((run.value, run.batch))
+            return 1 if self.state == b"running" else self.state
+        if run.action == b"running":
+            return self.state
+        asked, saved = run.value.split(b" ")[:2]
+        ending = (asked != b"lost" and self.sealed) or (b"cancelled" if self.state == b"stopping" else asked)
+        if run.action == b"seal":
+            self.sealed = None if ending == b"lost" else ending
+            return b"=" + ending
+        self.state, self.saved = ending, saved
+        return ending
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.feed, self.redis = Feed(stream_keys("p", "s"), ""), Redis()
-        self.state = ProducerState("owner", self.feed)
-        self.state.claimed(Claim("life", False, True))
-        self.text, self.now, self.in_flight, self.old_requests, self.outcome = "", 1, [], [], None
+    @initialize(has_on_end=st.booleans())
+    def claim(self, has_on_end):
+        self.redis, self.text, self.in_flight, self.old_requests = Redis(), "", [], []
+        self.told, self.settled, self.queued, self.troubled = [], [], False, False
+        services = mock.Mock(runtime=runtime.current(), options=Options())
+        client = SimpleNamespace(counts_listeners=True, submit=self.submit)
+        claim = Claim(b"owner", "life", False, True, b"0-0", Terms(has_on_end=has_on_end), (b"restore",))
+        self.producer = producer = Producer(services, client, Backlogs(), stream_keys("p", "s"), claim)
+        producer.when(SAVE, lambda: self.told.append(producer.life.end.phase))
+        producer.when(SETTLE, lambda: self.settled.append(producer.life))
 
-    @precondition(lambda self: not self.state.ending)
-    @rule(chunk=st.sampled_from(["a", "😀\x1f", "bc", "long" * 20_000]), new_segment=st.booleans())
-    def produce(self, chunk, new_segment):
-        if self.feed.tail and (new_segment or self.feed.end + len(chunk) > self.feed.full_at):
-            self.feed.start_segment(needed_from=self.state.stored)
-        self.feed.tail.append(chunk)
-        self.feed.end += len(chunk)
-        self.text += chunk
+    def submit(self, job, urgent):
+        self.queued = True
+
+    @rule(chunk=st.sampled_from(["a", "😀\x1f", "bc", "long" * 20_000]))
+    def produce(self, chunk):
+        if self.producer.add([chunk], may_wait=False):
+            self.text += chunk
 
     @precondition(lambda self: len(self.text) > 5)
-    @rule(ending=st.sampled_from([Phase.DONE, Phase.FAILED]))
-    def stop(self, ending):
-        self.state.stop(ending)
+    @rule(ending=st.sampled_from([Phase.DONE, Phase.FAILED, Phase.LOST]))
+    def end(self, ending):
+        self.producer.stop(ending) if ending is Phase.LOST else self.producer.finish(End(ending))
 
-    @rule(renew=st.booleans())
-    def send(self, renew):
-        self.state.renewal_due |= renew
-        changes = self.state.next_changes(always_publish=False)
-        assert not (changes and self.in_flight)
-        self.in_flight = self.in_flight or changes
-        self.old_requests += [changes] if changes else []
+    @precondition(lambda self: isinstance(self.producer.life, Saving))
+    @rule(how=st.sampled_from(["returns", "raises", "is overdue"]))
+    def on_end(self, how):
+        if how == "is overdue":
+            self.producer.handle(Event.SAVE_OVERDUE)
+            self.troubled = True
+        else:
+            self.producer.handle(Event.SAVE_OVER, self.told[0].as_ending if how == "returns" else None)
+
+    @rule(timer=st.sampled_from(["send", "renew"]))
+    def a_timer_fires(self, timer):
+        getattr(self.producer, timer)()
+
+    @precondition(lambda self: self.queued)
+    @rule()
+    def the_sender_takes_it(self):
+        self.queued = False
+        if runs := self.producer.prepare():
+            assert not self.in_flight
+            self.in_flight = runs
+            self.old_requests.append(runs)
 
     @precondition(lambda self: self.in_flight)
     @rule(times=st.integers(1, 2))
     def answer(self, times):
         for _ in range(times):
-            answers = [self.redis.apply(change) for change in self.in_flight]
+            answers = [self.redis.apply(run) for run in self.in_flight]
         self.in_flight = []
-        self.state.answered(answers)
+        self.producer.receive(answers)
 
     @precondition(lambda self: self.in_flight)
-    @rule(applied=st.integers(0, 9), later=st.sampled_from([1, 20]))
-    def lose_the_reply(self, applied, later):
-        for change in self.in_flight[:applied]:
-            self.redis.apply(change)
-        self.in_flight, self.now = [], self.now + later
-        self.state.failed(self.now)
+    @rule(applied=st.integers(0, 9))
+    def lose_the_reply(self, applied):
+        for run in self.in_flight[:applied]:
+            self.redis.apply(run)
+        self.in_flight, self.troubled = [], True
+        self.producer.fail(Unavailable("no answer"))
 
     @precondition(lambda self: self.old_requests)
     @rule(data=st.data())
     def an_old_request_arrives(self, data):
-        for change in self.old_requests[data.draw(st.integers(0, len(self.old_requests) - 1))]:
-            self.redis.apply(change)
+        for run in self.old_requests[data.draw(st.integers(0, len(self.old_requests) - 1))]:
+            self.redis.apply(run)
 
-    @precondition(lambda self: self.redis.phase is Phase.RUNNING)
+    @precondition(lambda self: self.redis.state == b"running")
     @rule(kept=st.integers(0, 12))
     def a_failover_loses_the_tail(self, kept):
         del self.redis.log[kept:]
+        self.redis.sealed, self.troubled = None, True
 
-    @precondition(lambda self: self.redis.phase is Phase.RUNNING and len(self.text) > 50)
-    @rule(
-        phase=st.sampled_from([Phase.STOPPING, Phase.REPLACED, Phase.DELETED, Phase.UNKNOWN]),
-        heard=st.booleans(),
-    )
-    def another_caller_steps_in(self, phase, heard):
-        self.redis.phase = phase
-        if heard and phase is not Phase.UNKNOWN:
-            self.state.notice(phase)
+    @precondition(lambda self: self.redis.state == b"running" and len(self.text) > 50)
+    @rule(state=st.sampled_from([b"stopping", b"replaced", b"deleted", b"unknown"]), heard=st.booleans())
+    def another_caller_steps_in(self, state, heard):
+        if state == b"stopping" and self.redis.sealed:
+            return
+        self.redis.state = state
+        self.troubled |= state != b"stopping"
+        if heard and state != b"unknown":
+            self.producer.notice(Phase(state.decode()))
 
     @invariant()
-    def the_log_is_a_prefix_and_is_whole_at_a_clean_end(self):
+    def the_log_is_a_prefix_and_is_whole_once_it_is_sealed_or_has_ended_cleanly(self):
         assert self.text.startswith(self.redis.text)
-        if self.redis.phase in (Phase.DONE, Phase.FAILED):
+        if self.redis.state in (b"done", b"failed") or self.redis.sealed:
             assert self.redis.text == self.text
 
     @invariant()
-    def the_outcome_is_set_once_and_is_what_redis_says(self):
-        assert self.outcome in (None, self.state.outcome)
-        self.outcome = self.state.outcome
-        if self.outcome and self.state.mode is not Mode.FORGOTTEN:
-            assert self.outcome is self.redis.phase
+    def it_settles_once_and_as_redis_says(self):
+        life = self.producer.life
+        assert self.settled == ([life] if isinstance(life, Settled) else [])
+        if self.settled and self.producer.link.outcome:
+            assert life.end.phase.encode() == self.redis.state
+
+    @invariant()
+    def on_end_is_called_once_and_before_anybody_sees_the_end(self):
+        has_on_end, saving = self.producer.claim.terms.has_on_end, isinstance(self.producer.life, Saving)
+        assert len(self.told) <= has_on_end
+        if has_on_end and not self.troubled and (self.producer.feed.ending or self.redis.state not in LIVE):
+            assert self.told and not saving
+            assert self.told[0] is Phase.LOST or self.told[0].encode() == self.redis.state
+
+    @invariant()
+    def redis_says_saved_only_for_what_on_end_was_told(self):
+        assert not self.redis.saved or self.redis.saved.decode() == self.told[0].as_ending
 
     def teardown(self):
-        """With Redis well again, it comes to an outcome by its own hurry."""
-        self.state.stop(Phase.DONE)
-        for _ in range(60):
+        """With Redis well again, one retry is all that it needs to settle."""
+        if not hasattr(self, "producer"):
+            return
+        self.producer.finish(End(Phase.DONE))
+        if self.producer.link.failing_since:
+            self.producer.renew()
+        for _ in range(100):
             if self.in_flight:
                 self.answer(1)
-            if self.state.in_a_hurry:
-                self.send(False)
-        assert self.state.outcome
-        self.the_log_is_a_prefix_and_is_whole_at_a_clean_end()
+            elif self.queued:
+                self.the_sender_takes_it()
+            elif isinstance(self.producer.life, Saving):
+                self.on_end("returns")
+        assert (len(self.settled), len(self.told)) == (1, self.producer.claim.terms.has_on_end)
+        assert self.producer.feed.ending
+        self.the_log_is_a_prefix_and_is_whole_once_it_is_sealed_or_has_ended_cleanly()
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+TestMachine.settings = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 
 def test_text_whose_turn_a_renewal_took_follows_at_once():
     machine = Machine()
-    machine.produce("a", False)
-    machine.state.text_due = True
-    machine.send(renew=True)
-    machine.answer(1)
-    assert machine.state.in_a_hurry
-
-
-def test_the_sealed_ending_is_stored_even_if_a_failover_lost_the_seal():
-    state = Machine().state
-    state.holding = True
-    state.stop(Phase.DONE)
-    state.next_changes(always_publish=False)
-    state.answered([Sealed(Phase.CANCELLED)])
-    assert (state.verdict, state.ending_for_readers, state.in_a_hurry) == (Phase.CANCELLED, None, False)
-    state.release(None)
-    assert [change.value.split() for change in state.next_changes(always_publish=False)] == [[b"cancelled"]]
+    machine.claim(False)
+    machine.produce("a")
+    machine.producer.renew()
+    for _ in range(2):
+        assert machine.queued
+        machine.the_sender_takes_it()
+        machine.answer(1)
+    assert machine.redis.text == "a"

@@ -8,10 +8,10 @@ from resumable_sync import StreamFailed, StreamRestarted
 from resumable_sync._following.positions import Position
 from resumable_sync._following.remote import RemoteFeed
 from resumable_sync._following.state import ReaderState, Step
+from resumable_sync._redis import batches
+from resumable_sync._redis.keys import stream_keys
+from resumable_sync._redis.store import Page, Status
 from resumable_sync._states import Phase
-from resumable_sync._storage import batches
-from resumable_sync._storage.keys import stream_keys
-from resumable_sync._storage.store import Page, Status
 
 
 class Machine(RuleBasedStateMachine):

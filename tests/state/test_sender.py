@@ -2,14 +2,14 @@
 
 import queue
 
-from resumable_sync import _runtime
 from resumable_sync._options import Options
-from resumable_sync._services import Services
-from resumable_sync._storage import sender
-from resumable_sync._storage.client import Client
-from resumable_sync._storage.keys import stream_keys
-from resumable_sync._storage.scripts import APPEND, CLAIM
-from resumable_sync._storage.store import Request
+from resumable_sync._process import runtime
+from resumable_sync._process.services import Services
+from resumable_sync._redis import sender
+from resumable_sync._redis.client import Client
+from resumable_sync._redis.keys import stream_keys
+from resumable_sync._redis.scripts import APPEND, CLAIM
+from resumable_sync._redis.store import Request
 
 
 class Connection:
@@ -28,7 +28,7 @@ class Connection:
 def test_a_crowd_of_claims_goes_in_several_rounds_and_holds_up_no_text(monkeypatch, stack):
     monkeypatch.setattr(sender, "_NEAR", 600)
     connection, answers = Connection(), queue.Queue()
-    client = Client(Services(_runtime.current(), Options()), None, lambda address: connection)
+    client = Client(Services(runtime.current(), Options()), None, lambda address: connection)
     stack.callback(client.close)
 
     def submit(script, urgent):

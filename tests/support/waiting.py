@@ -1,5 +1,6 @@
 import threading
 import time
+import uuid
 from concurrent.futures import Future
 
 
@@ -23,3 +24,10 @@ def background(work, *args):
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def wait_on_redis_clock(context, seconds):
+    """Returns once Redis has let a reservation of that length run out, and `context` has seen that."""
+    context.reserve(clock := uuid.uuid4().hex, timeout=seconds)
+    wait_until(lambda: context.has_existing_stream(clock) == "lost", seconds + 15)
+    context.delete(clock)

@@ -184,6 +184,9 @@ def test_a_task_that_django_queues_on_commit_can_be_followed_at_once(child, roll
         def job():
             yield "a"
 
+        with transaction.atomic():  # a first try, as before a deadlock
+            job.apply_async_on_commit(task_id="s")
+            transaction.set_rollback(True)
         with transaction.atomic():
             job.apply_async_on_commit(task_id="s")
             reader = context.resume_existing_stream("s")

@@ -292,12 +292,12 @@ def test_a_task_that_the_worker_does_not_know_or_cannot_read_fails_its_stream(ta
 
 @prefork_only
 @pytest.mark.parametrize("shape", ["chain", "chord"])
-@pytest.mark.parametrize("number", [2, 0])
+@pytest.mark.parametrize("number", [2, 0, "ignore", "reject"])
 def test_a_later_step_can_be_followed_at_once_and_fails_with_an_earlier_one(tasks, shape, number):
     first = tasks.divide.s(number).set(countdown=1)
     last = (chain(first, tasks.double.s()) if shape == "chain" else chord([first], tasks.double.s())).delay()
     reading = background(list, tasks.context.resume_existing_stream(last.id))
-    if number:
+    if number == 2:
         assert reading.result(30) == ["doubling 3" if shape == "chain" else "doubling [3]"]
     else:
         assert type(reading.exception(30)) is StreamFailed

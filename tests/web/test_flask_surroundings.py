@@ -1,9 +1,11 @@
 """What a source gets from a Flask request, whichever call starts it."""
 
 import contextlib
+import contextvars
 import io
 import sqlite3
-import time
+import threading
+from functools import partial
 
 import pytest
 import sentry_sdk
@@ -11,7 +13,7 @@ from flask import Flask, abort, copy_current_request_context, g, got_request_exc
 from flask_sqlalchemy import SQLAlchemy
 from sentry_sdk.integrations.flask import FlaskIntegration
 from sqlalchemy import inspect
-from support.sources import Feeder, never, until_error
+from support.sources import Feeder, never, take, until_error
 from support.waiting import background, wait_until
 
 from resumable_sync import PublicError, StreamCancelled, StreamFailed
@@ -212,12 +214,105 @@ def test_a_copy_of_the_request_context_does_not_end_the_view(app, context):
     def view():
         context.start("before", never)
         copy_current_request_context(lambda: None)()
+        background(copy_current_request_context(context.start), "from a copy", never).result(10)
         context.start("after", never)
-        time.sleep(0.8)  # in which a source would take the request for over
         raise KeyError
 
     app.test_client().post("/")
-    assert list(context.list_streams()) == []
+    assert list(context.list_streams()) == []  # a source that had been let run would have left its stream
+
+
+def test_a_thread_that_outlives_the_view_and_fails_does_not_touch_its_streams(app, context):
+    started, view_is_over = threading.Event(), threading.Event()
+
+    @app.post("/")
+    def view():
+        @copy_current_request_context
+        def side_job():
+            context.start("title", ["a title"])
+            started.set()
+            view_is_over.wait()
+            context.start("late", ["late"])
+            raise OSError
+
+        jobs.append(background(side_job))
+        started.wait()
+        context.start("answer", ["an answer"])
+        return ""
+
+    jobs = []
+    app.test_client().post("/")
+    assert background(list, context.resume_existing_stream("answer")).result(10) == ["an answer"]
+    view_is_over.set()
+    jobs[0].exception(10)
+    assert [list(context.resume_existing_stream(name)) for name in ("title", "late")] == [
+        ["a title"],
+        ["late"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "how", ["copied context", "context variables", "plain thread", "snapshots", "states"]
+)
+def test_nothing_that_a_view_does_with_its_own_stream_hangs_it(app, context, how):
+    def read():
+        return "".join(app.streams.context.resume_existing_stream("s"))
+
+    @app.post("/")
+    def view():
+        context.start("s", ["a"])
+        if how == "snapshots":
+            return wait_until(lambda: context.snapshot("s").text)
+        if how == "states":
+            return wait_until(lambda: context.has_existing_stream("s") == "done") and "a"
+        helpers = {
+            "copied context": copy_current_request_context(read),
+            "context variables": partial(contextvars.copy_context().run, read),
+            "plain thread": read,
+        }
+        return background(helpers[how]).result(10)
+
+    assert app.test_client().post("/").text == "a"
+
+
+def test_neither_a_look_by_the_view_nor_another_requests_reader_starts_its_source(app, context):
+    @app.post("/")
+    def view():
+        context.start("s", never)
+        context.snapshot("s")
+        assert background(app.test_client().get, "/").result(10).text == ": keep-alive\n" * 3
+        abort(403)
+
+    app.get("/")(lambda: b"".join(take(app.streams.response("s", heartbeat=0.01).response, 3)))
+    assert app.test_client().post("/").status_code == 403
+    assert context.has_existing_stream("s") is None
+
+
+@pytest.mark.parametrize("websocket", [True, False])
+def test_a_websockets_handler_starts_a_source_at_once_but_a_header_alone_does_not(app, context, websocket):
+    @app.route("/", websocket=websocket)
+    def handler():
+        context.start("s", source)
+        return str(source.started.wait(10))
+
+    source = Feeder(None)
+    response = app.test_client().get("/", headers={"Upgrade": "websocket", "Connection": "Upgrade"})
+    assert (response.status_code, source.calls) == ((200, 1) if websocket else (400, 0))
+    assert not websocket or response.text == "True"
+
+
+def test_middleware_from_before_the_librarys_import_does_not_hide_the_request(child):
+    code = """
+        import flask
+        from werkzeug.middleware.proxy_fix import ProxyFix
+        app = flask.Flask("test")
+        app.wsgi_app = ProxyFix(app.wsgi_app)
+        context = connect()
+        app.post("/")(lambda: context.start("s", ["a"]) or flask.abort(403))
+        app.test_client().post("/")
+        say(context.has_existing_stream("s"))
+    """
+    assert child(code).hear() is None
 
 
 @pytest.mark.parametrize("before", ["failed", "lost", "pending"])

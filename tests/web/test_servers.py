@@ -2,8 +2,8 @@
 
 import contextlib
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
@@ -152,12 +152,15 @@ def test_uwsgi_workers_do_not_share_what_the_master_opened(server, context, sour
 
 @pytest.mark.parametrize("name", ["uwsgi", "uwsgi gevent"])
 def test_a_uwsgi_reload_lets_a_producer_finish(server, source, context, name):
+    deadline = partial(server.client.hget, f"resumable-sync:{{{source.id}}}:state", "deadline")
     with site(server, "with_flask", name) as web:
         start_and_leave(web, source)
         wait_until(lambda: web.get("/readers", headers={"Connection": "close"}).json() == 0)
         web.process.send_signal(signal.SIGHUP)
         wait_for_line(web, "Gracefully killing worker")
-        time.sleep(1.5)  # a worker that does not wait is gone by now
+        for _ in range(3):  # a worker that does not wait is gone before it has renewed its lease this often
+            renewed = deadline()
+            wait_until(lambda renewed=renewed: deadline() != renewed)
         source.send("b", None)
         assert list(context.resume_existing_stream(source.id)) == ["a", "b"]
 
@@ -188,3 +191,16 @@ def test_at_a_deploy_sources_are_given_up_in_time_for_their_saves(server, contex
     assert {(context.info(each).state, context.info(each).saved) for each in ids} == {("lost", True)}
     assert context.info(source.id).saved is False
     assert (log.count("was not saved"), f"{source.id!r} was not saved" in log) == (1, True)
+
+
+def test_a_deploy_gives_up_no_short_answer_on_a_guess_at_its_save(server, context, source):
+    ids = [f"{source.id}-{n}" for n in range(300)]
+    context.reserve(source.id)
+    with site(server, "with_flask", "gevent", env=LONG_LEASE) as web:
+        for stream_id in ids:
+            web.post(f"/saving/{stream_id}?seconds=0&after={source.id}")
+        web.process.terminate()
+        wait_for_line(web, "Worker exiting")
+        context.cancel(source.id)
+        web.process.wait(20)
+    assert {(context.info(each).state, context.info(each).saved) for each in ids} == {("done", True)}

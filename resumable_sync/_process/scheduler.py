@@ -1,0 +1,70 @@
+"""The one thread that keeps time: for renewals, retries, text that waits, and checks on quiet streams."""
+
+import heapq
+import time
+from collections.abc import Callable
+
+from .runtime import short_lock
+from .threads import RETRY_DELAY, SharedThreads, Worker
+
+Task = Callable[[], float | None]  # it must not block, and returns when to be called again, if at all
+
+
+def next_multiple(now: float, interval: float) -> float:
+    """A time within `interval`. Tasks that are given the same one run together, and share a round trip."""
+    return (now // interval + 1) * interval
+
+
+class Scheduler:
+    """Any thread may call it."""
+
+    def __init__(self, threads: SharedThreads) -> None:
+        self._threads = threads
+        self._times: dict[Task, float] = {}
+        self._tasks: dict[float, dict[Task, None]] = {}  # by time, in the order of their coming
+        self._heap: list[float] = []
+        self._lock = short_lock()
+        self._worker = Worker(threads, "scheduler", self._run_due)
+
+    def call_at(self, when: float, task: Task) -> bool:
+        """A task has one time, the earliest that was asked for. Returns False if no thread can be had."""
+        with self._lock:
+            if (old := self._times.get(task)) is not None:
+                if old <= when:
+                    return self._worker.running or self._worker.wake()
+                del self._tasks[old][task]
+            if new_time := when not in self._tasks:
+                self._tasks[when] = {}
+                heapq.heappush(self._heap, when)
+            self._times[task], self._tasks[when][task] = when, None
+            earliest = new_time and when == self._heap[0]
+        return (self._worker.running and not earliest) or self._worker.wake()
+
+    def cancel(self, task: Task) -> None:
+        with self._lock:
+            if (when := self._times.pop(task, None)) is not None:
+                del self._tasks[when][task]
+
+    def close(self) -> None:
+        """Let the thread end now if it has no task."""
+        self._worker.wake()
+
+    def _run_due(self) -> float | None:
+        with self._lock:
+            if not self._times:
+                self._heap, self._tasks = [], {}
+                return None
+            if self._heap[0] > time.monotonic():
+                return self._heap[0]
+            due = self._tasks.pop(heapq.heappop(self._heap))
+            for task in due:
+                del self._times[task]
+        for task in due:
+            try:
+                again = task()
+            except BaseException as error:
+                self._threads.report("scheduler", error)
+                again = time.monotonic() + RETRY_DELAY
+            if again is not None:
+                self.call_at(again, task)
+        return 0

@@ -1,0 +1,143 @@
+"""The library's threads, which under gevent are greenlets."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from .monitor import Monitor
+from .runtime import Condition, Runtime, short_lock
+
+RETRY_DELAY = 0.1
+
+Work = Callable[[], object]
+
+
+class ThreadGroup:
+    """Threads that can be waited for. Any thread may call it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._jobs: set[object] = set()
+        self._finished = Condition(runtime)
+
+    def spawn(self, name: str, work: Work, *, shared: bool = False) -> None:
+        def job() -> None:
+            self.runtime.park_if_forked()
+            try:
+                work()
+            finally:
+                self._jobs.discard(ticket)
+                self._finished.notify()
+
+        self._jobs.add(ticket := object())
+        try:
+            self.runtime.spawn(name, job, shared=shared)
+        except RuntimeError:  # out of threads
+            self._jobs.discard(ticket)
+            raise
+
+    def wait(self, timeout: float) -> None:
+        self._finished.wait_for(lambda: not self._jobs, timeout)
+
+
+class SharedThreads(ThreadGroup):
+    """The threads that many streams depend on. No code of users' runs in them, not even a log handler."""
+
+    def __init__(self, runtime: Runtime, monitor: Monitor) -> None:
+        super().__init__(runtime)
+        self._monitor = monitor
+
+    def spawn(self, name: str, work: Work, *, shared: bool = True) -> None:
+        super().spawn(name, partial(self._monitor.deferring_logs, work), shared=shared)
+
+    def report(self, name: str, error: BaseException) -> None:
+        if self.runtime.alive:
+            self._monitor.log(logging.ERROR, "The %s thread failed, and starts again", name, error=error)
+            self.runtime.pass_on_exit(error)
+
+
+class UserThreads(ThreadGroup):
+    """The threads of sources, callbacks and log handlers."""
+
+    def __init__(self, shared_threads: SharedThreads) -> None:
+        super().__init__(shared_threads.runtime)
+        self._unstarted: deque[Work] = deque()
+        self._starter = Worker(shared_threads, "starter", self._start_next)
+
+    def spawn_soon(self, work: Work) -> None:
+        """Never waits. Starting a thread does, and for long when the threads before it keep the CPU busy."""
+        self._unstarted.append(work)
+        self.retry_unstarted()
+
+    def retry_unstarted(self) -> None:
+        if self._unstarted:
+            self._starter.wake(or_work_here=True)
+
+    def wait(self, timeout: float) -> None:
+        self._finished.wait_for(lambda: not (self._unstarted or self._jobs), timeout)
+
+    def _start_next(self) -> float | None:
+        if not self._unstarted:
+            self._finished.notify()
+            return None
+        try:
+            self.spawn("callback", self._unstarted[0])
+        except RuntimeError:  # out of threads
+            return time.monotonic() + RETRY_DELAY
+        self._unstarted.popleft()
+        return 0
+
+
+class Worker:
+    """A shared thread that starts when it is woken, and calls `step` until that has nothing left to do.
+
+    `step` returns the time at which to be called again, or None to let the thread end. Only one call of it
+    runs at a time. Any thread may call `wake`.
+    """
+
+    def __init__(self, threads: SharedThreads, name: str, step: Callable[[], float | None]) -> None:
+        self.running = False
+        self._threads = threads
+        self._name = name
+        self._step = step
+        self._wakeup = threads.runtime.wakeup()
+        self._lock = short_lock()
+        self._woken = False
+
+    def wake(self, *, or_work_here: bool = False) -> bool:
+        """Have `step` called soon. Returns False if no thread could be started, as late in exit."""
+        if self._woken and self.running:
+            return True
+        with self._lock:
+            start, self.running, self._woken = not self.running, True, True
+        if not start:
+            self._wakeup.set()
+            return True
+        try:
+            self._threads.spawn(self._name, self._run)
+        except RuntimeError:
+            if or_work_here:
+                self._run(may_wait=False)
+            else:
+                self.running = False
+            return or_work_here
+        return True
+
+    def _run(self, may_wait: bool = True) -> None:
+        while self._threads.runtime.alive:
+            self._woken = False
+            try:
+                deadline = self._step()
+            except BaseException as error:
+                self._threads.report(self._name, error)
+                deadline = time.monotonic() + RETRY_DELAY
+            if deadline is None or (deadline and not may_wait):
+                with self._lock:
+                    if not self._woken:
+                        self._wakeup.close()
+                        self.running = False
+                        return
+            elif deadline and not self._woken and self._threads.runtime.alive:
+                self._wakeup.wait_until(deadline)

@@ -1,0 +1,84 @@
+"""A source's view of its own stream."""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from .._options import blocking_function
+from .._process.services import Services
+from .._request.surroundings import Surroundings
+from .life import INTERRUPT
+from .producer import Producer
+
+
+class CurrentStream:
+    """What `current_stream()` returns. Any thread may use it."""
+
+    def __init__(self, services: Services, producer: Producer, surroundings: Surroundings | None) -> None:
+        self._threads = services.user_threads
+        self._producer = producer
+        self._surroundings = surroundings
+
+    @property
+    def id(self) -> str:
+        """The stream's id."""
+        return self._producer.keys.stream_id
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a cancel, a delete, a takeover, a limit or a shutdown has stopped the stream."""
+        return self._producer.interrupted
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called once, from another thread or greenlet, if the stream is stopped.
+
+        If it has been stopped already, `callback` is called now. It is not called if the source ends by
+        itself. What it raises is logged. Raises `TypeError` unless it is a blocking function.
+        """
+        surroundings = self._surroundings or Surroundings()
+        checked = blocking_function("on_stop's callback", callback)
+        call = partial(surroundings.call, "on_stop", partial(call_as, self, checked))
+        if self.stopped:
+            call(enter=False)
+        else:
+            self._producer.when(INTERRUPT, partial(self._threads.spawn_soon, call))
+
+
+running: ContextVar[CurrentStream | None] = ContextVar("resumable_sync.stream")
+
+
+def call_as(stream: CurrentStream | None, callback: Callable[..., object], *args: object) -> object:
+    """Call `callback` with `current_stream()` set to `stream`, and not to the caller's own."""
+    token = running.set(stream)
+    try:
+        return callback(*args)
+    finally:
+        running.reset(token)
+
+
+def current_stream() -> CurrentStream:
+    """The stream that the calling source or streaming task produces. Raises `RuntimeError` anywhere else."""
+    if stream := running.get(None):
+        return stream
+    raise RuntimeError("current_stream() works only inside a source or a streaming task")
+
+
+def hang_up(reply: Any) -> None:
+    """Drop the connection of a streaming reply, also while another thread is blocked on it.
+
+    `reply` is an httpx response, or has one as `.response`, as OpenAI's and Anthropic's streams do. Their own
+    `close()` neither wakes that thread nor tells the server. Use it as `on_stop(partial(hang_up, reply))`.
+    """
+    response = getattr(reply, "response", reply)
+    if not hasattr(response, "extensions"):
+        raise TypeError(
+            f"hang_up needs an httpx response or a stream that has one, not {type(reply).__name__}"
+        )
+    # A finished reply's connection is back in its pool, and an HTTP/2 one is shared: others may be on it.
+    if response.is_closed or response.http_version == "HTTP/2" or "network_stream" not in response.extensions:
+        return
+    with suppress(OSError):  # it has just been closed
+        response.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,47 @@
+"""`on_end`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from .._feed import Chunks, unpacked
+from .._request.surroundings import Surroundings
+from .._states import StreamState
+from .current import call_as
+from .life import Event, Saving
+from .producer import Producer
+from .surrogates import without_halves
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a stream ended, for `on_end`. `error` is the exception of a failed one, and else None."""
+
+    stream_id: str
+    state: StreamState
+    error: BaseException | None
+    _segments: list[Chunks] = field(repr=False)  # logs hold no stream text
+
+    @cached_property
+    def chunks(self) -> list[str]:
+        """The chunks, exactly as readers got them."""
+        return [chunk for segment in self._segments for chunk in unpacked(segment)]
+
+    @cached_property
+    def text(self) -> str:
+        """The chunks, joined. A lone surrogate, which no database takes, is replaced with U+FFFD."""
+        return without_halves("".join("".join(unpacked(segment)) for segment in self._segments))
+
+
+def call_on_end(on_end: Callable[[Ending], object], producer: Producer, surroundings: Surroundings) -> None:
+    """Runs in a thread of its own, since the source may still be blocked."""
+    life, saved = producer.life, None
+    if not isinstance(life, Saving):  # it was given up at shutdown, while it waited for its turn
+        return
+    try:
+        segments = [chunks for _, chunks in producer.feed.segments]
+        ending = Ending(producer.keys.stream_id, life.end.phase.as_ending, life.end.cause, segments)
+        name = f"on_end of stream {ending.stream_id!r}"
+        saved = ending.state if surroundings.call(name, partial(call_as, None, on_end, ending)) else None
+    finally:
+        producer.handle(Event.SAVE_OVER, saved)

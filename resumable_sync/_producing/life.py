@@ -1,0 +1,108 @@
+"""A producer's life: its states, and what takes it from one to the next. No I/O, clock or lock.
+
+Open -> Sealing -> Saving -> Storing -> Settled     with an `on_end`
+Open ----------------------> Storing -> Settled     without one
+"""
+
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+from .._states import Phase, StreamState
+
+
+class End(NamedTuple):
+    phase: Phase
+    cause: BaseException | None = None  # of a failure
+    span: float = 0  # for PENDING: how long readers are to wait for the next producer
+
+
+class Open(NamedTuple):
+    """The source runs. Only in this state is text taken."""
+
+    has_on_end: bool
+    end: None = None
+
+
+class Sealing(NamedTuple):
+    """Redis is asked to fix the ending, so that no cancel can change it once `on_end` has been told."""
+
+    end: End
+
+
+class Saving(NamedTuple):
+    """`on_end` waits for its turn, or runs. Readers wait for it."""
+
+    end: End
+    since: float
+
+
+class Storing(NamedTuple):
+    """The ending is on its way to Redis, after all of the text."""
+
+    end: End
+    saved: StreamState | None = None  # what `on_end` was told, if it returned
+
+
+class Settled(NamedTuple):
+    """Nothing more is sent or called."""
+
+    end: End
+    saved: StreamState | None = None
+
+
+Life = Open | Sealing | Saving | Storing | Settled
+
+
+class Event(Enum):
+    FINISHED = auto()  # the source ended by itself; comes with an End
+    STOPPED = auto()  # by a cancel, a limit or a shutdown; comes with an End
+    WITHDRAWN = auto()  # the source will never run
+    SEALED = auto()  # comes with Redis's Phase
+    CLOSED = auto()  # Redis takes nothing more; comes with its Phase, if it has one for this stream
+    REDIS_FAILED = auto()
+    SAVE_OVERDUE = auto()
+    SAVE_OVER = auto()  # comes with what `on_end` was told, if it returned
+
+
+class Effect(IntEnum):
+    SEND = auto()  # the rest of the text, and then the seal or the ending
+    INTERRUPT = auto()  # the source, through its `on_stop` callbacks
+    SAVE = auto()
+    SETTLE = auto()
+    END_READERS = auto()  # those in this process; Redis tells the others
+
+
+SEND, INTERRUPT, SAVE, SETTLE, END_READERS = Effect  # looking a member up is slow
+
+
+def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tuple[Effect, ...]]:
+    """The next state, and what must be done on the way. An event that has no case here changes nothing."""
+    match life, event, detail:
+        case Open(), Event.FINISHED, End() as end:
+            return Sealing(end) if life.has_on_end else Storing(end), (SEND,)
+        case Open(), Event.STOPPED, End() as end:
+            return Sealing(end) if life.has_on_end else Storing(end), (SEND, INTERRUPT)
+        case Storing(end, saved), Event.CLOSED, Phase() | None as phase:
+            return Settled(_as_decided(end, phase), saved), (SETTLE, END_READERS)
+        case Open(), Event.WITHDRAWN, _:
+            return Settled(End(Phase.UNREACHABLE)), (SETTLE,)
+
+        case Sealing(end), Event.CLOSED, Phase() as phase:  # deleted or taken over, so readers need not wait
+            return Saving(_as_decided(end, phase), now), (SAVE, END_READERS)
+        case Sealing(end), Event.SEALED | Event.CLOSED | Event.REDIS_FAILED, Phase() | None as phase:
+            return Saving(_as_decided(end, phase), now), (SAVE,)  # a save does not wait out an outage
+        case Sealing(end) | Saving(end), Event.SAVE_OVER, StreamState() | None as saved:
+            return Storing(end, saved), (SEND,)
+        case Saving(end, since), Event.SEALED, Phase() as phase:
+            return Saving(_as_decided(end, phase), since), ()
+        case Saving(end, since), Event.CLOSED, Phase() as phase:
+            return Saving(_as_decided(end, phase), since), (END_READERS,)
+
+        case (Saving(), Event.SAVE_OVERDUE, _) | (Storing(), Event.REDIS_FAILED, _):
+            return life, (END_READERS,)
+    return life, ()
+
+
+def _as_decided(end: End, phase: Phase | None) -> End:
+    """Redis has the last word on an ending: a cancel may have reached it first."""
+    return end if phase is None or phase is end.phase else End(phase)

@@ -1,0 +1,71 @@
+"""The feed of a stream that is produced here. No I/O or lock: its producer holds one to change it."""
+
+import time
+
+from .._feed import SEGMENT_CHUNKS, Feed
+from .._process.runtime import short_lock
+from .._redis.keys import Keys
+from .._redis.store import Claim, offsets
+from .surrogates import SurrogateJoiner
+
+_CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
+
+
+class LocalFeed(Feed):
+    __slots__ = ("_limit", "_room_until", "_surrogates", "first_chunk_at", "replaced")
+
+    def __init__(self, keys: Keys, claim: Claim, limit: int, *, keeps_all: bool) -> None:
+        super().__init__(keys, claim.life, offsets(claim.head)[0], keeps_all=keeps_all)
+        self.replaced = claim.replaced  # an earlier life of the id may have shown text
+        self.first_chunk_at = 0.0
+        self._limit = limit
+        self._room_until = -1
+        self._surrogates = SurrogateJoiner()
+
+    def add(self, chunk: str, needed_from: int, joined: bool = False) -> bool:
+        """Returns False if the text would be too long. Text before `needed_from` may be forgotten."""
+        if (self._surrogates.held or not chunk.isascii()) and not joined:
+            return all(self.add(each, needed_from, joined=True) for each in self._surrogates.push(chunk))
+        end = self.end + len(chunk)
+        if end > self._room_until or len(self.tail) >= SEGMENT_CHUNKS:
+            if end > self._limit:
+                return False
+            if self.tail:
+                self.start_segment(needed_from)
+            self._room_until = min(self.full_at, self._limit)
+            self.first_chunk_at = self.first_chunk_at or time.monotonic()
+        self.end = end  # in this order, a signal handler that raises cannot come between the two
+        self.tail.append(chunk)
+        return True
+
+    def add_held(self, needed_from: int) -> bool:
+        """As `add`, for a last chunk that has waited in vain for the second half of a character."""
+        return not self._surrogates.held or self.add(self._surrogates.held, needed_from, joined=True)
+
+    def bytes_from(self, offset: int) -> int:
+        """An estimate of the memory that the full segments from there on take."""
+        total, segments = 0, self.segments
+        for n in range(len(segments) - 1, 0, -1):
+            (start, chunks), end = segments[n - 1], segments[n][0]
+            if end <= offset:
+                break
+            if isinstance(chunks, bytes):
+                total += len(chunks)
+            else:
+                total += (end - start) * (1 if chunks[-1].isascii() else 3) + len(chunks) * _CHUNK_BYTES
+        return total
+
+
+class Backlogs:
+    """How many bytes of unsent text each of a process's feeds holds. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.sizes: dict[LocalFeed, int] = {}
+        self._lock = short_lock()
+
+    def note(self, feed: LocalFeed, size: int) -> None:
+        with self._lock:
+            self.total += size - self.sizes.pop(feed, 0)
+            if size:
+                self.sizes[feed] = size

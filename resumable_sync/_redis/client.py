@@ -1,0 +1,176 @@
+"""Takes jobs to the right server, and follows it through redirects and failovers."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from .._process.services import Services
+from .._process.threads import Worker
+from .scripts import APPEND, CLAIM, Command, Connection, Job, Retry, Runs, Unavailable
+from .sender import Sender
+from .topology import Address, Topology
+
+_MOST_TRIES = 8
+_RECONNECT_INTERVAL = 1
+_MISSING_INTERVAL = 60
+_REFRESH_INTERVAL = 0.2
+
+
+class Client:
+    """Has two senders for each server, so that reads hold up nothing else. Any thread may call it."""
+
+    def __init__(
+        self, services: Services, topology: Topology | None, connect: Callable[[Address], Connection]
+    ) -> None:
+        """Without a topology, the connections lead to a user's own publisher."""
+        self.on_published: Callable[[bytes], None] = lambda lines: None  # see `published` in common.lua
+        self.is_cluster = self.by_slot = bool(topology and topology.is_cluster)
+        self.must_poll = bool(topology and topology.poll_interval < math.inf)
+        self.generation = 0  # connections that were opened under another one must be opened again
+        self.failed_at = -math.inf  # when a connection last broke
+        options = services.options
+        self.first_args = [
+            b"SPUBLISH" if self.is_cluster else b"PUBLISH",
+            *map(milliseconds, (options.lease, options.retention, options.sentinel_ttl)),
+            b"probe" if topology and not self.is_cluster else b"",
+        ]
+        self._services = services
+        self._topology = topology
+        self._connect = connect
+        self._senders: dict[tuple[Address, bool], Sender] = {}
+        self._reconnected_at = self._refreshed_at = self._missed_at = -math.inf
+        self._doubted = False
+        self._moved = False  # a sender may have come to another server than the listener is on
+        self._refresher = Worker(services.shared_threads, "topology", self._refresh)
+
+    @property
+    def counts_listeners(self) -> bool:
+        """Whether PUBLISH tells if anybody follows. Behind a cluster's one address it may not."""
+        return self._topology is not None and self.by_slot == self.is_cluster
+
+    def locate(self, slot: int) -> Address:
+        return self._topology.locate(slot) if self.is_cluster and self._topology else None
+
+    def submit(self, job: Job, *, urgent: bool = True) -> None:
+        address = self.locate(job.keys.slot) if self.is_cluster else None
+        self._sender(address, job.script.bulky).submit(job, urgent)
+
+    def note_missing_subscription(self, generation: int) -> None:
+        """It may be on a primary that was demoted. Some hosts count wrongly, so this acts only rarely."""
+        now = time.monotonic()
+        if (
+            generation == self.generation
+            and self.counts_listeners
+            and now > self._missed_at + _MISSING_INTERVAL
+        ):
+            self._missed_at, self._moved = now, not self._reconnect()
+
+    def close(self) -> None:
+        for sender in list(self._senders.values()):
+            sender.close()
+        self._doubted = False
+        if self._topology:
+            self._topology.close()
+
+    # The rest is for senders and the listener.
+
+    def accept(self, command: Command, reply: list[Any], address: Address) -> list[Any] | Unavailable:
+        """A script's own reply, without the two values that common.lua adds."""
+        published, from_replica = reply.pop(), reply.pop()
+        self._moved |= bool(from_replica)
+        if from_replica and not command.route.tries:  # the second time, a replica is all that there is
+            return Unavailable("READONLY the server is a replica")
+        if self._moved and not from_replica and self._reconnect():
+            self._moved = False
+        if published:
+            self.on_published(published)
+        monitor = self._services.monitor
+        if monitor.redis_down:
+            monitor.working(address)
+            if command.script is APPEND or command.script is CLAIM:
+                monitor.working((address, "writes"))
+        return reply
+
+    def handle_refusal(self, job: Job, runs: Runs, error: Unavailable, origin: Address) -> None:
+        """Send the runs again where that can help, and else fail the job."""
+        code, address, tries = error.code, origin, job.route.tries
+        try:
+            if code in ("MOVED", "ASK") and self._topology:
+                address = self._topology.redirect(str(error).split(" ")[2], origin)
+                if code == "MOVED":
+                    self.doubt_topology()
+            elif "READONLY" in str(error) and not tries:  # another server may have taken its address
+                self._moved = not self.is_cluster
+                self._reconnect()
+            elif code != "TRYAGAIN" and "slot" in str(error).lower() and not self.is_cluster and not tries:
+                self.by_slot = True  # a cluster behind one address
+            else:
+                raise error
+            if tries == _MOST_TRIES:
+                raise Unavailable("TRYAGAIN the stream's slot is moving")
+        except Unavailable as failure:
+            # A moving slot, and a key that something else has written, are one stream's trouble.
+            if failure.code not in ("TRYAGAIN", "WRONGTYPE", "FORMAT"):
+                self.note_failure(origin, failure)
+            job.fail(failure.with_traceback(None))
+        else:
+            self._sender(address, job.script.bulky).submit(Retry(job, runs, asking=code == "ASK"), True)
+
+    def note_failure(self, address: Address, error: Unavailable) -> None:
+        # A Redis that is full or read-only still serves reads, which must not end the outage.
+        only_writes = error.code == "OOM" or "READONLY" in str(error)
+        self._services.monitor.failing((address, "writes") if only_writes else address, error)
+        self.note_broken_connection()
+
+    def note_broken_connection(self, *, of_sender: bool = False) -> None:
+        self._moved |= of_sender and not self.is_cluster
+        self.failed_at = time.monotonic()
+        self.doubt_topology()
+
+    def note_idle(self, address: Address) -> None:
+        if self.is_cluster:  # the node may have left for good
+            self._services.monitor.idle(address)
+            self._services.monitor.idle((address, "writes"))
+
+    def doubt_topology(self) -> None:
+        if self.is_cluster or self.must_poll:
+            self._doubted = True
+            self._refresher.wake()
+
+    def poll_topology(self, now: float) -> None:
+        if self.must_poll and self._topology and now > self._refreshed_at + self._topology.poll_interval:
+            self._refresher.wake()
+
+    def _sender(self, address: Address, bulky: bool) -> Sender:
+        # Callers may race to make one; it has no thread or socket yet, so the loser's just goes.
+        return self._senders.get((address, bulky)) or self._senders.setdefault(
+            (address, bulky), Sender(self._services, self, address, self._connect(address))
+        )
+
+    def _reconnect(self) -> bool:
+        """A demoted primary keeps its connections, and its address may lead to the new one by now."""
+        now = time.monotonic()
+        if now < self._reconnected_at + _RECONNECT_INTERVAL:
+            return False
+        self._reconnected_at = now
+        self.generation += 1
+        self.note_broken_connection()
+        return True
+
+    def _refresh(self) -> float | None:
+        assert self._topology
+        if time.monotonic() < self._refreshed_at + _REFRESH_INTERVAL:
+            return self._refreshed_at + _REFRESH_INTERVAL if self._doubted else None
+        doubted, self._doubted = self._doubted, False
+        with suppress(Exception):  # what was known stays in use, and its failures are reported
+            if self._topology.refresh(doubted=doubted):
+                self.generation += 1
+                self.failed_at = time.monotonic()
+        self._refreshed_at = time.monotonic()
+        return None
+
+
+def milliseconds(seconds: float) -> bytes:
+    return b"%d" % math.ceil(seconds * 1000)

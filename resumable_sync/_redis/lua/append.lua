@@ -1,0 +1,152 @@
+-- Applies producers' changes. A change is a stream's keys and five arguments: the owner, the head that it
+-- expects ('' for any), and
+--   'publish', a new head, a batch     stores the batch, then publishes it
+--   'store', a new head, a batch       only stores it, for a stream that nobody follows
+--   'announce', a message, ''          tells a new follower how far the log was stored unpublished
+--   'running', a report, ''            renews the lease. In the report, 's' says that other writes are stuck.
+--                                      With `unwatched_timeout`, 'w' says that the owner has readers, 'u' not.
+--   'unreachable', '', ''              undoes a claim, and puts back what it replaced
+--   'pending', a span, ''              hands the stream back for that long
+--   'seal', an ending, ''              fixes the ending that `on_end` is to be told; answers '=<ending>'
+--   'end', an ending, ''               ends the stream
+-- An ending is '<state> <the state that on_end has saved> <error> <message>'; all but the first may be empty.
+-- Each gets an answer: the number of listeners, '@<head>' if the log is not where the owner expects,
+-- or the phase that the stream is in.
+
+local WATCH_INTERVAL = 750 -- between the renewals of a stream with `unwatched_timeout`
+
+local function store(sentinel, log, head, action, new_head, batch)
+  -- XADD's NOMKSTREAM would save this look, but needs Redis 6.2.
+  if head ~= EMPTY and redis.call('EXISTS', log) == 0 then
+    return nil -- the log was evicted; the renewal that follows finds that out
+  end
+  redis.call('XADD', log, new_head, 'b', batch)
+  if head == EMPTY then
+    redis.call('PEXPIRE', log, whole(LEASE + RETENTION))
+  end
+  redis.call('HSET', sentinel, 'head', new_head)
+  return action == 'publish' and redis.call(PUBLISH, log, batch) or 0
+end
+
+-- A full Redis refuses a script only at its first write, and never refuses PEXPIRE. A renewal takes no more
+-- memory, so it goes through, and a live producer does not read as lost. Renewals come in a script of their own.
+local function renew(sentinel, log, state, report)
+  redis.call('PEXPIRE', sentinel, whole(LEASE + SENTINEL_TTL))
+  local s = report ~= '' and load(sentinel)
+  if report:find('[wu]') then
+    if report:find('w') or s.watched == '' or redis.call(PUBLISH, log, NOTHING) > 0 then
+      redis.call('HSET', sentinel, 'watched', whole(now()))
+    elseif now() > s.watched + s.watch + WATCH_INTERVAL then -- the last reader may have left that much later
+      state = 'stopping'
+    end
+  end
+  enter(sentinel, log, state, LEASE, 'stalled', report:find('s') and s.life .. ':' .. s.head or '')
+  return state
+end
+
+local function withdraw(sentinel, log, previous)
+  local s = load(sentinel)
+  if previous == '' then
+    redis.call('DEL', sentinel, log)
+    tell_readers(log, s, 'unreachable') -- whoever took it for a running stream can try again
+    return 'unreachable'
+  end
+  local sentinel_expiry, log_expiry, fields = unpack(cjson.decode(previous))
+  redis.call('DEL', sentinel)
+  redis.call('HSET', sentinel, unpack(fields))
+  redis.call('PEXPIRE', sentinel, whole(sentinel_expiry - now()))
+  redis.call('PEXPIRE', log, whole(log_expiry - now()))
+  local known = load(sentinel).life ~= ''
+  if known and s.state == 'stopping' then
+    enter(sentinel, log, 'cancelled', 0)
+  end
+  tell_readers(log, s, known and 'replaced' or 'unreachable')
+  return known and 'replaced' or 'unreachable'
+end
+
+-- A seal comes first, then a cancel, then what the producer says. A log that could not be completed is never done.
+local function decide(s, ending)
+  return ending ~= 'lost' and s.sealed ~= '' and s.sealed or s.state == 'stopping' and 'cancelled' or ending
+end
+
+local function note_error(sentinel, s, ending, class, message)
+  if ending == 'failed' and class ~= '' then
+    s.message = message
+    redis.call('HSET', sentinel, 'error', class, 'message', message)
+  end
+end
+
+local function seal(sentinel, log, ending, class, message)
+  local s = load(sentinel)
+  ending = decide(s, ending)
+  -- Readers wait one lease for `on_end`, unless they have been shown a cancel already.
+  local show_at = s.on_end == 'saving' and s.show_at or whole(now() + (s.phase == 'cancelled' and 0 or LEASE))
+  enter(sentinel, log, s.state, LEASE, 'on_end', 'saving', 'show_at', show_at,
+    'sealed', ending == 'lost' and '' or ending)
+  note_error(sentinel, s, ending, class, message)
+  return '=' .. ending
+end
+
+local function finish(sentinel, log, s, ending, saved, class, message)
+  ending = decide(s, ending)
+  if saved ~= '' then
+    s.on_end = 'saved:' .. saved
+  end
+  enter(sentinel, log, ending, 0, 'on_end', s.on_end)
+  note_error(sentinel, s, ending, class, message)
+  redis.call(PUBLISH, log, ending_message(s, ending) .. (s.message ~= '' and ' ' .. s.message or ''))
+  return ending
+end
+
+local function hand_back(sentinel, log, span)
+  local s = load(sentinel)
+  if s.state == 'stopping' or s.no_release == s.owner then
+    return finish(sentinel, log, s, 'failed', '', '', '')
+  end
+  enter(sentinel, log, 'pending', span)
+  return 'pending'
+end
+
+return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
+  local f = redis.call('HMGET', sentinel, 'owner', 'state', 'head', 'previous', 'on_end')
+  local state, stored, previous = f[2], f[3], f[4] or ''
+  if f[1] ~= owner then
+    return state == 'deleted' and state or f[1] and 'replaced' or 'unknown'
+  elseif state ~= 'running' and state ~= 'stopping' then
+    return state
+  elseif action == 'announce' then
+    return redis.call(PUBLISH, log, value)
+  elseif action == 'unreachable' then
+    return withdraw(sentinel, log, previous)
+  elseif action ~= 'running' and previous ~= '' then -- the claim will not be undone now
+    redis.call('HSET', sentinel, 'previous', '')
+    if stored == EMPTY then
+      redis.call('DEL', log)
+    end
+  end
+
+  if batch ~= '' then
+    local listeners = stored == head and store(sentinel, log, head, action, value, batch)
+    return not listeners and '@' .. stored or state == 'stopping' and state or listeners
+  end
+  -- A cancel's deadline stands until the producer has sealed it, so that readers do not wait for ever.
+  if action == 'running' and (state == 'running' or f[5] == 'saving') then
+    state = renew(sentinel, log, state, value)
+  end
+  if stored ~= EMPTY and redis.call('EXISTS', log) == 0 then -- a seal holds only for a whole text
+    stored = EMPTY
+    redis.call('HSET', sentinel, 'head', EMPTY, 'sealed', '', 'on_end', f[5] == 'saving' and 'due' or f[5] or '')
+  end
+  if stored ~= head and head ~= '' then
+    return '@' .. stored
+  elseif action == 'running' then
+    return state
+  elseif action == 'pending' then
+    return hand_back(sentinel, log, tonumber(value))
+  end
+  local ending, saved, class, message = string.match(value, '^(%S*) (%S*) (%S*) (.*)$')
+  if action == 'seal' then
+    return seal(sentinel, log, ending, class, message)
+  end
+  return finish(sentinel, log, load(sentinel), ending, saved, class, message)
+end)

@@ -1,0 +1,24 @@
+-- Answers for each stream, as its purpose asks:
+--   'look'       '<phase> <life> <head> <0 if nobody subscribes> <unwatched_timeout> <1 if unsaved>
+--                <1 if Redis is refusing the producer's writes> <message>'
+--   'follow'     the same, and tells the producer of the follower
+--   'info'       the fields of a StreamInfo, with tabs between
+probe_for_replica()
+
+return each_stream(1, function(sentinel, log, purpose)
+  local s, subscribers = look(sentinel), ''
+  if purpose == 'info' then
+    local producer_gone = not s.owned or s.expired
+    local saved = tracks_saving(s) and producer_gone and (unsaved(s, s.phase) and '0' or '1') or ''
+    return table.concat({s.phase, s.head, s.started, s.ended, s.producer, s.error, s.message, saved}, '\t')
+  elseif purpose == 'follow' and s.phase == 'running' then
+    tell_owner(s, 'running')
+    note_reader(sentinel, s)
+    if MAY_BE_REPLICA and redis.pcall('PUBSUB', 'NUMSUB', log)[2] == 0 then -- a user may not be allowed
+      subscribers = '0'
+    end
+  end
+  local not_saved = unsaved(s, s.phase) and '1' or ''
+  local stalled = s.phase == 'running' and s.stalled == s.life .. ':' .. s.head and '1' or ''
+  return table.concat({s.phase, s.life, s.head, subscribers, s.watch, not_saved, stalled, s.message}, ' ')
+end)

@@ -1,0 +1,258 @@
+"""The stored streams: one method for each script."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+from redis.crc import key_slot
+
+from .._errors import BackendUnavailable
+from .._process.runtime import Wakeup
+from .._process.services import Services
+from .._states import Phase
+from . import scripts
+from .client import Client, milliseconds
+from .keys import Keys
+from .scripts import Route, Runs, Script, Unavailable
+
+ClaimMode = Literal[
+    "reserve",
+    "queue",
+    "requeue",
+    "new",
+    "create",
+    "write",
+    "takeover",
+    "deliver",
+    "restore",
+    "fail",
+    "time out",
+]
+
+_MOVING_SLOT_DELAY = 0.05
+
+
+class Terms(NamedTuple):
+    """What a producer asks for beyond the claim itself."""
+
+    append: bool = False
+    has_on_end: bool = False
+    unwatched_timeout: float | None = None
+    idle_timeout: float | None = None
+    has_inbox: bool = True
+
+
+class Claim(NamedTuple):
+    owner: bytes
+    life: str
+    replaced: bool  # an earlier life of the id may have shown text
+    followed: bool
+    head: bytes  # of the text that was kept
+    terms: Terms
+    to_restore: tuple[bytes, ...]  # the arguments that claim the same life again, if Redis loses it
+
+
+class Status(NamedTuple):
+    phase: Phase
+    life: str
+    length: int
+    unwatched_timeout: float = 0
+    message: str | None = None
+    unsubscribed: bool = False  # the server that answered has no subscriber for it
+    unsaved: bool = False  # it has an `on_end` that has not returned
+    stalled: bool = False  # Redis is refusing the producer's writes
+
+
+class Page(NamedTuple):
+    phase: Phase
+    life: str
+    length: int = 0
+    units: int = 0  # the length in UTF-16 units
+    replaced: bool = False
+    has_text: bool = True
+    first_end_units: int = 0  # where the first batch ends, in UTF-16 units
+    batches: Sequence[bytes] = ()
+    message: str | None = None
+    kept: bytes = b""  # `<life>:<head>` for each earlier life that this one continues; `*` for bare offsets
+    unsaved: bool = False  # it has an `on_end` that has not returned
+
+    def continues(self, life: str | None, offset: int, units: int) -> bool:
+        """Whether a position that was counted in `life`, or in an unnamed one, holds in this text."""
+        if life == self.life or (life is None and not self.replaced):
+            return True
+        heads = dict(entry.split(b":") for entry in self.kept.split())
+        characters, kept_units = offsets(heads.get((life or "*").encode(), b"0-0"))
+        return offset + units <= characters if offset else units <= kept_units
+
+
+def new_token() -> str:
+    return os.urandom(6).hex()
+
+
+def public_message(stored: bytes | str) -> str | None:
+    return json.loads(stored) if stored else None
+
+
+def offsets(head: bytes) -> tuple[int, int]:
+    """A log id as characters and UTF-16 units."""
+    characters, units = head.split(b"-")
+    return int(characters), int(units)
+
+
+_NO_TERMS = Terms()
+
+
+class Request:
+    """A job that runs a script once, and passes its answer or an `Unavailable` to `done`."""
+
+    route = Route()
+
+    def __init__(
+        self, script: Script, keys: Keys, args: tuple[bytes, ...], done: Callable[[Any], object]
+    ) -> None:
+        self.script, self.keys, self._done = script, keys, done
+        self.answer: Any = None
+        self._runs: Runs = (args,)
+
+    def prepare(self) -> Runs:
+        return self._runs
+
+    def receive(self, answers: list[Any]) -> None:
+        self.answer = answers[0]
+        self._done(self.answer)
+
+    def fail(self, error: Unavailable) -> None:
+        self.receive([error])
+
+    def again(self) -> Self:
+        self.answer = None
+        return self
+
+    def cancel(self) -> None:
+        """If it has not been sent, it never will be."""
+        self._runs = ()
+
+
+class Store:
+    """Any thread may call it. A method that returns an answer blocks, and raises `BackendUnavailable`."""
+
+    def __init__(self, services: Services, client: Client) -> None:
+        # What a script has published is passed on here too, so that this process need not wait to hear it.
+        self.tell_readers: Callable[[bytes], None] = lambda message: None
+        self.tell_owner: Callable[[bytes], None] = lambda message: None
+        self.client = client
+        self._runtime = services.runtime
+        self._process = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
+        self._timeout = services.options.io_timeout
+        # The sender's own timeouts come sooner, unless its queue is long or a name or a credential is slow.
+        self._patience = max(5 * self._timeout, 5)
+        client.on_published = self._pass_on
+
+    def claim(
+        self, keys: Keys, mode: ClaimMode, owner: str, inbox: bytes, span: float, terms: Terms = _NO_TERMS
+    ) -> Claim | Phase:
+        """Returns the phase that stands in the way, if one does."""
+        flags = b"a" * terms.append + b"e" * terms.has_on_end
+        watch = milliseconds(terms.unwatched_timeout) if terms.unwatched_timeout else b""
+        who = (
+            owner.encode(),
+            new_token().encode(),
+            inbox,
+            milliseconds(span),
+            watch,
+            self._process * bool(inbox),
+        )
+        verdict, *rest = self.call(scripts.CLAIM, keys, mode.encode(), *who, flags).decode().split(" ")
+        if verdict != "claimed":
+            return Phase(verdict)
+        life, replaced, followed, head = rest[0], rest[1] == "1", rest[2] != "0", rest[3].encode()
+        return Claim(
+            who[0], life, replaced, followed, head, terms, (b"restore", *who, flags + b"r" * replaced)
+        )
+
+    def read(self, keys: Keys, offset: int, *, utf16: bool = False) -> Page:
+        answer = self.call(scripts.READ, keys, b"%d" % offset, b"utf16" if utf16 else b"characters")
+        phase, life, replaced, head, has_text, first, message, kept, unsaved, *batches = answer
+        facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
+        details = public_message(message), kept, bool(unsaved)
+        return Page(Phase(phase.decode()), life.decode(), *facts, batches, *details)
+
+    def status(self, keys: Keys) -> Status:
+        return _status(self.call(scripts.STATUS, keys, b"look"))
+
+    def follow(self, keys: Keys, done: Callable[[Status | Unavailable], object]) -> None:
+        """Pass the stream's status to `done`, on a sender's thread. Its producer learns of a follower."""
+
+        def parse(answer: bytes | Unavailable) -> None:
+            if isinstance(answer, Unavailable):
+                done(answer)
+            else:
+                done(Status(Phase.UNKNOWN, "", 0) if answer.startswith(b"!") else _status(answer))
+
+        self.client.submit(Request(scripts.STATUS, keys, (b"follow",), parse))
+
+    def cancel(self, keys: Keys) -> tuple[bool, str]:
+        """Whether there was something to stop, and the stream's life."""
+        stopped, life = self.call(scripts.CANCEL, keys, new_token().encode())
+        return bool(stopped), life.decode()
+
+    def delete(self, keys: Keys) -> None:
+        self.call(scripts.DELETE, keys, b"")
+
+    def call(self, script: Script, keys: Keys, *args: bytes) -> Any:
+        answer = self._wait_for(*self._submit(script, keys, args), time.monotonic())
+        if type(answer) is bytes and answer.startswith(b"!"):  # see `each_stream` in common.lua
+            raise BackendUnavailable(keys.stream_id, answer[1:].decode())
+        return answer
+
+    def call_each(self, script: Script, streams: list[Keys], *args: bytes) -> list[Any]:
+        began, calls = time.monotonic(), [self._submit(script, keys, args) for keys in streams]
+        return [self._wait_for(*call, began) for call in calls]
+
+    def _submit(self, script: Script, keys: Keys, args: tuple[bytes, ...]) -> tuple[Request, Wakeup]:
+        wakeup = self._runtime.wakeup()
+        self.client.submit(request := Request(script, keys, args, lambda answer: wakeup.set()))
+        return request, wakeup
+
+    def _wait_for(self, request: Request, wakeup: Wakeup, began: float) -> Any:
+        try:
+            while (answer := request.answer) is None or isinstance(answer, Unavailable):
+                now, stream_id = time.monotonic(), request.keys.stream_id
+                if answer is None:
+                    if now >= began + self._patience or not self._runtime.alive:
+                        raise BackendUnavailable(stream_id, f"no answer came in {self._patience:g} seconds")
+                    wakeup.wait_until(began + self._patience)
+                elif answer.code == "TRYAGAIN" and now < began + self._timeout:
+                    time.sleep(_MOVING_SLOT_DELAY)
+                    self.client.submit(request.again())
+                else:
+                    raise BackendUnavailable(stream_id, str(answer))
+            return answer
+        finally:
+            request.cancel()
+            wakeup.close()
+
+    def _pass_on(self, published: bytes) -> None:
+        for line in published.split(b"\n"):
+            audience, message, inbox = line.split(b"\t")
+            (self.tell_readers if audience == b"readers" else self.tell_owner)(message)
+            if inbox:  # a failure is left to the owner's next renewal, which finds the same out
+                keys = Keys("", inbox, inbox, key_slot(inbox))
+                self.client.submit(Request(scripts.NOTIFY, keys, (message,), lambda answer: None))
+
+
+def _status(answer: bytes) -> Status:
+    phase, life, head, nobody, watch, unsaved, stalled, message = answer.split(b" ", 7)
+    return Status(
+        Phase(phase.decode()),
+        life.decode(),
+        offsets(head)[0],
+        int(watch or 0) / 1000,
+        public_message(message),
+        bool(nobody),
+        bool(unsaved),
+        bool(stalled),
+    )

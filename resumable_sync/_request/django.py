@@ -1,0 +1,173 @@
+"""Under Django: where a request begins and ends, and what a source takes from it.
+
+Django has no current request, and no hook for a view's end but middleware, which users would have to set up.
+So three methods of its handler are wrapped.
+"""
+
+import asyncio
+import contextvars
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, wraps
+from typing import Any
+
+from asgiref.sync import SyncToAsync, async_to_sync, iscoroutinefunction
+from django.apps import apps
+from django.core.cache import caches
+from django.core.exceptions import RequestDataTooBig
+from django.core.handlers.base import BaseHandler
+from django.core.signals import got_request_exception
+from django.db import connections
+from django.http import RawPostDataException, UnreadablePostError
+from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
+from django.utils import timezone, translation
+
+from .body import KEPT_BYTES
+from .view import Gate, View, current_view
+
+
+@contextmanager
+def _serving(request: Any, refused: list[Gate], *, is_view: bool) -> Iterator[View]:
+    view = current_view.get()
+    if not view or view.over or view.request is not request:
+        view = View(request)
+    token = current_view.set(view)
+    view.enter()
+    try:
+        yield view
+    except BaseException as error:
+        # When an ASGI client leaves, the handler is cancelled. A sync view runs on, and may yet succeed.
+        view.note(failed=is_view or not isinstance(error, asyncio.CancelledError))
+        raise
+    finally:
+        with suppress(ValueError):  # a coroutine that was dropped is closed in another context
+            current_view.reset(token)
+        refused += view.leave()
+
+
+def _watched(function: Any, *, is_view: bool) -> Any:
+    """`function` is a view, or the handler's way through all the middleware to that view."""
+
+    def noted(view: View, response: Any) -> Any:
+        view.note(failed=getattr(response, "status_code", 200) >= 400, answered=not is_view)
+        return response
+
+    def call(request: Any, /, *args: Any, **kwargs: Any) -> Any:
+        refused: list[Gate] = []
+        try:
+            with _serving(request, refused, is_view=is_view) as view:
+                return noted(view, function(request, *args, **kwargs))
+        finally:
+            for gate in refused:
+                gate.wait_until_withdrawn()
+
+    async def call_async(request: Any, /, *args: Any, **kwargs: Any) -> Any:
+        refused: list[Gate] = []
+        try:
+            with _serving(request, refused, is_view=is_view) as view:
+                return noted(view, await function(request, *args, **kwargs))
+        finally:
+            for gate in refused:
+                await asyncio.to_thread(gate.wait_until_withdrawn)
+
+    return call_async if iscoroutinefunction(function) else call
+
+
+def _wrap_handler(base: Any) -> None:
+    get, get_async, make_atomic = base.get_response, base.get_response_async, base.make_view_atomic
+
+    @wraps(get)
+    def get_response(handler: Any, request: Any) -> Any:
+        return _watched(partial(get, handler), is_view=False)(request)
+
+    @wraps(get_async)
+    async def get_response_async(handler: Any, request: Any) -> Any:
+        return await _watched(partial(get_async, handler), is_view=False)(request)
+
+    @wraps(make_atomic)
+    def make_view_atomic(handler: Any, view: Any) -> Any:
+        return _watched(make_atomic(handler, view), is_view=True)
+
+    base.get_response, base.get_response_async = get_response, get_response_async
+    # A first request imports the views, and so this module, too late for the other two but in time for this.
+    base.make_view_atomic = make_view_atomic
+
+
+_wrap_handler(BaseHandler)
+
+
+def capture() -> "_Django | None":
+    return _Django() if apps.ready else None
+
+
+class _Django:
+    def __init__(self) -> None:
+        # Django keeps these for each thread, so a copy of the context variables does not carry them.
+        self._language, self._zone = translation.get_language(), timezone.get_current_timezone()
+        self._urlconf, self._prefix = get_urlconf(), get_script_prefix()
+        opened: Any = connections.all(initialized_only=True)
+        self._tenants = [  # django-tenants keeps the tenant on the connection
+            (each.alias, each.tenant, each.include_public_schema)
+            for each in opened
+            if hasattr(each, "set_tenant")
+        ]
+        self._in_transaction = [each for each in opened if each.in_atomic_block]
+        self.request = (view := current_view.get()) and view.request
+        # The body has been read already, or is not to be read.
+        with suppress(RawPostDataException, RequestDataTooBig, UnreadablePostError, ValueError):
+            if self.request and int(self.request.META.get("CONTENT_LENGTH") or 0) <= KEPT_BYTES:
+                self.request.body  # noqa: B018 (it is cached)
+
+    def transactions(self) -> int:
+        """How many commits to wait for. A TestCase's transaction never commits."""
+        return sum(
+            not getattr(each.atomic_blocks[0], "_from_testcase", False) for each in self._in_transaction
+        )
+
+    def watch_transactions(self, gate: Gate) -> None:
+        while self._in_transaction:
+            _watch(self._in_transaction.pop(), gate)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        # Before 3.14, asgiref lets a copy of the context variables share the view's cache clients.
+        for variable, value in contextvars.copy_context().items():
+            if variable.name == "asgiref.local" and isinstance(value, dict):
+                variable.set({})
+        set_urlconf(self._urlconf)
+        set_script_prefix(self._prefix)
+        try:
+            for alias, tenant, include_public in self._tenants:
+                connections[alias].set_tenant(tenant, include_public)  # type: ignore[attr-defined]
+            with translation.override(self._language), timezone.override(self._zone):
+                yield
+        finally:
+            connections.close_all()
+            caches.close_all()
+
+    def run_on_loop(self, loop: object, work: Any) -> bool:
+        """Through asgiref, the ORM's async calls run in this thread, with its connections and tenant."""
+        local = SyncToAsync.threadlocal  # where asgiref looks for the loop that it is to use
+        local.main_event_loop, local.main_event_loop_pid = loop, os.getpid()
+        try:
+            async_to_sync(work)()
+        finally:
+            local.main_event_loop = local.main_event_loop_pid = None
+        return True
+
+    def report(self, error: Exception) -> None:
+        if self.request:
+            got_request_exception.send(sender=None, request=self.request)
+
+
+def _watch(connection: Any, gate: Gate) -> None:
+    """Django has no hook for a rollback, but it then drops the commit's callbacks without calling them."""
+
+    def committed() -> None:
+        on_drop.detach()
+        gate.note_success()
+
+    on_drop = weakref.finalize(committed, gate.decide, False)
+    connection.on_commit(committed)

@@ -1,0 +1,130 @@
+"""Under Flask: where a request begins and ends, and what a source takes from it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from flask import Flask, got_request_exception, has_app_context, has_request_context, request, request_started
+from flask.globals import app_ctx
+from werkzeug.exceptions import HTTPException
+
+from .body import KEPT_BYTES, read_ahead
+from .view import View
+
+_KEY = "resumable_sync.view"  # in the WSGI environ, which copies of the request's context share
+_serving: ContextVar[View | None] = ContextVar("resumable_sync.serving", default=None)
+
+
+def view_of_request() -> View | None:
+    return request.environ.get(_KEY) if has_request_context() else None
+
+
+def _as_one_request(wsgi_method: Any) -> Any:
+    """It returns after the teardown functions, where some apps commit. No signal comes that late."""
+
+    @wraps(wsgi_method)
+    def serve(app: Flask, environ: Any, start_response: Any) -> Any:
+        def note_status(status: str, *rest: Any, **more: Any) -> Any:
+            view.note(failed=status[0] in "45", answered=True)
+            return start_response(status, *rest, **more)
+
+        token = _serving.set(view := View())
+        view.enter()
+        try:
+            return wsgi_method(app, environ, note_status)
+        except BaseException:
+            view.note(failed=True)
+            raise
+        finally:
+            _serving.reset(token)
+            for gate in view.leave():
+                gate.wait_until_withdrawn()
+
+    return serve
+
+
+def _as_a_failure(handle: Any) -> Any:
+    """No signal tells of an exception that an error handler turns into a redirect."""
+
+    @wraps(handle)
+    def handle_user_exception(app: Flask, error: Exception) -> Any:
+        if view := view_of_request():
+            view.note(failed=True)
+        return handle(app, error)
+
+    return handle_user_exception
+
+
+@request_started.connect
+def _note_view(app: Flask, **_: object) -> None:
+    if not (request.url_rule and request.url_rule.websocket):  # whose handler returns when the socket closes
+        request.environ[_KEY] = _serving.get()
+
+
+# Middleware that was set up before this import has kept the old `wsgi_app`, so `__call__` is wrapped too.
+Flask.wsgi_app, Flask.__call__ = map(_as_one_request, (Flask.wsgi_app, Flask.__call__))  # type: ignore[method-assign]
+Flask.handle_user_exception = _as_a_failure(Flask.handle_user_exception)  # type: ignore[method-assign]
+
+
+def capture(view: View | None) -> "_Flask | None":
+    return _Flask(view) if has_app_context() else None
+
+
+class _Flask:
+    def __init__(self, view: View | None) -> None:
+        self._app = app_ctx.app
+        # From Flask 3.2 the request is part of the app context, and only a copy of that keeps it.
+        self._new_context = getattr(app_ctx, "copy", self._app.app_context)
+        self._callers_g = app_ctx.g
+        # The view may still run beside the source, and its teardown will close what can be closed.
+        self._g = _shareable(self._callers_g, unless_it_has=("close", "rollback"))
+        if view and has_request_context():
+            _keep_body()
+            view.on_success.append(self._copy_g_again)
+
+    def _copy_g_again(self) -> None:
+        """After the teardown, whatever is left on `g` is meant to be used, but for a database session."""
+        self._g = _shareable(self._callers_g, unless_it_has=("rollback",))
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """An app context of its own, which also gives the source its own Flask-SQLAlchemy session."""
+        inherited, context = self._g, self._new_context()
+        values = vars(context.g)
+        values.update(inherited)
+        with context:
+            try:
+                yield
+            finally:  # the teardown functions are to see only what the source has put there
+                for name, value in inherited.items():
+                    if values.get(name) is value:
+                        values.pop(name, None)
+
+    def report(self, error: Exception) -> None:
+        got_request_exception.send(self._app, _async_wrapper=self._app.ensure_sync, exception=error)
+
+
+def _shareable(g: object, unless_it_has: tuple[str, ...]) -> dict[str, Any]:
+    values = {}
+    for name, value in list(vars(g).items()):
+        # The class is asked, since asking a lazy proxy would make it load.
+        if hasattr(type(value), "_sa_class_manager") and value._sa_instance_state.session:
+            # An SQLAlchemy object would load its attributes through the view's session. A copy is detached.
+            with suppress(TypeError):  # it holds something that cannot be copied, such as a lock
+                values[name] = copy.deepcopy(value)
+        elif not any(callable(getattr(type(value), method, None)) for method in unless_it_has):
+            values[name] = value
+    return values
+
+
+def _keep_body() -> None:
+    length, chunked = (
+        request.content_length,
+        "chunked" in request.headers.get("Transfer-Encoding", "").lower(),
+    )
+    with suppress(HTTPException):  # too large or cut short: whoever reads it will be told
+        if chunked if length is None else 0 < length <= KEPT_BYTES:
+            request.stream = read_ahead(request.stream)

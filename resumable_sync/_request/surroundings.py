@@ -1,0 +1,121 @@
+"""What a source takes along from the code that started it. Every way to start a source comes through here."""
+
+import contextvars
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from .._process.monitor import logger
+from .._process.runtime import Runtime
+from .view import Gate, View, closed_gates, current_view
+
+_FRAMEWORKS = {"flask": "flask.app", "django": "django.db.transaction"}
+
+Scope = Callable[[], AbstractContextManager[object]]
+
+
+def framework(name: str) -> Any:
+    """Our module for Flask or Django, if the program has imported that. Importing ours wraps its methods."""
+    return _our_module(name) if _FRAMEWORKS[name] in sys.modules else None
+
+
+@cache
+def _our_module(name: str) -> Any:
+    return import_module(f"{__package__}.{name}")
+
+
+def running_view() -> View | None:
+    view = current_view.get() or ((flask := framework("flask")) and flask.view_of_request())
+    return view if view and not view.over else None
+
+
+def note_look(stream: bytes) -> None:
+    if gate := closed_gates.get(stream):
+        gate.note_reader(running_view(), waits=False)
+
+
+class Surroundings:
+    """The caller's context variables and framework state. Made by the caller, and used from any thread."""
+
+    def __init__(self) -> None:
+        self.gate: Gate | None = None
+        flask, django = framework("flask"), framework("django")
+        self._view = view = running_view() if flask or django else None
+        self._django = django and django.capture()
+        self._frameworks = list(filter(None, (flask and flask.capture(view), self._django)))
+        self._scopes: list[Scope] = []
+        self._variables = contextvars.copy_context()
+        if view:  # a stream that the source starts must not wait for this view, but has the same request
+            self._variables.run(current_view.set, View(view.request, over=True))
+
+    def add_scope(self, scope: Scope) -> None:
+        """One more thing for the source and its callbacks to run in, such as a span."""
+        self._scopes.append(scope)
+
+    def wait_for_view(self, runtime: Runtime, stream: bytes) -> None:
+        """Keep `run` from beginning until the caller's view and transactions, if any, have succeeded."""
+        transactions = self._django.transactions() if self._django else 0
+        if self._view or transactions:
+            self.gate = Gate(runtime, stream, self._view, transactions)
+            if self._django:
+                self._django.watch_transactions(self.gate)
+            if self._view:
+                self._view.hold(self.gate)
+
+    def note_withdrawn(self) -> None:
+        if self.gate:
+            self.gate.note_withdrawn()
+
+    def run(self, work: Callable[[], object]) -> bool:
+        """Run `work` under a copy of the context variables. Returns False, without it, if the view failed."""
+        if self.gate and not self.gate.wait():
+            return False
+        self._variables.copy().run(work)
+        return True
+
+    def entered(self) -> AbstractContextManager[object]:
+        """Set the current thread up for a source or a callback, and tear that down afterwards."""
+        if not (self._frameworks or self._scopes):
+            return nullcontext()
+        with ExitStack() as stack:
+            for scope in (*(each.entered for each in self._frameworks), *self._scopes):
+                stack.enter_context(scope())
+            return stack.pop_all()
+
+    def call(self, name: str, callback: Callable[[], object], *, enter: bool = True) -> bool:
+        """Call a user's callback as a source is run, and report what it raises. True if it returned."""
+        succeeded = False
+
+        def work() -> None:
+            nonlocal succeeded
+            try:
+                with self.entered() if enter else nullcontext():
+                    try:
+                        if inspect.iscoroutine(result := callback()):
+                            result.close()
+                            raise TypeError(f"{name} is async; it must be a plain function")
+                    except Exception as error:
+                        self.report(error)
+                        raise
+                succeeded = True  # only now: some apps commit in a teardown function
+            except Exception:
+                logger.exception("%s failed", name)
+
+        self.run(work) if enter else work()
+        return succeeded
+
+    def run_on_loop(self, loop: object, work: object) -> bool:
+        """Run async work to its end, and return True, if the framework has a way of its own to do that."""
+        return bool(self._django and self._django.run_on_loop(loop, work))
+
+    def report(self, error: Exception) -> None:
+        """Send an exception where the framework sends its own. Call this while it is being handled."""
+        try:
+            for each in self._frameworks:
+                each.report(error)
+        except Exception:
+            logger.exception("A receiver of got_request_exception failed")

@@ -1,0 +1,87 @@
+"""Django's tests, commands and first requests, each in a process of its own."""
+
+import pytest
+
+SET_UP = """
+    import django
+    from django.conf import settings
+    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:", "ATOMIC_REQUESTS": True}
+    settings.configure(
+        SECRET_KEY="test",
+        ALLOWED_HOSTS=["*"],
+        ROOT_URLCONF="__main__",
+        DATABASES={"default": database},
+    )
+    django.setup()
+    from django.core.cache import caches
+    from django.db import transaction
+    from django.http import HttpResponse
+    from django.test import Client, RequestFactory, TestCase
+    from django.urls import path
+
+    def view(request, name):
+        context.start(name, lambda: ran.set() or ["a"])
+        transaction.set_rollback(name == "rollback")
+        return HttpResponse(status=403 if name == "refused" else 200)
+
+    urlpatterns, ran = [path("<name>", view)], threading.Event()
+"""
+
+
+def test_under_a_test_case_a_rollback_is_seen_and_a_direct_call_starts_at_once(child):
+    code = f"""{SET_UP}
+    class Test(TestCase):
+        def runTest(self):
+            self.client.post("/rollback")
+            say([context.has_existing_stream("rollback"), ran.is_set()])
+            view(RequestFactory().post("/"), "direct")
+            say(ran.wait(5))
+            ran.clear()
+            self.client.post("/commit")
+            say(ran.wait(5))
+
+    import unittest
+    context = connect()
+    unittest.TextTestRunner().run(unittest.TestSuite([Test()]))
+    """
+    script = child(code)
+    assert [script.hear() for _ in range(3)] == [[None, False], True, True]
+
+
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_outside_a_request_a_source_waits_for_the_transaction(child, rolls_back):
+    code = f"""{SET_UP}
+    context, order = connect(), []
+    with transaction.atomic():
+        transaction.on_commit(lambda: order.append("commit"))
+        context.start("s", lambda: order.append("source") or ["a"])
+        context.info("s")  # a round trip, in which a source that did not wait would run
+        transaction.set_rollback({rolls_back})
+    context.close()
+    say(order)
+    """
+    assert child(code).hear() == ([] if rolls_back else ["commit", "source"])
+
+
+def test_a_first_request_that_makes_the_context_still_waits_for_its_view(child):
+    code = f"""{SET_UP}
+    del urlpatterns
+    def __getattr__(name):  # as when the URLconf is imported
+        global context
+        if name != "urlpatterns":
+            raise AttributeError(name)
+        context = globals().get("context") or connect()
+        return [path("<name>", view)]
+
+    say([Client().post("/refused").status_code, context.has_existing_stream("refused"), ran.is_set()])
+    """
+    assert child(code).hear() == [403, None, False]
+
+
+def test_a_source_has_cache_clients_of_its_own(child):
+    code = f"""{SET_UP}
+    callers = caches["default"]
+    [shared] = connect().resumable_stream("s", lambda: [str(caches["default"] is callers)])
+    say([shared, caches["default"] is callers])
+    """
+    assert child(code).hear() == ["False", True]
