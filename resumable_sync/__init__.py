@@ -19,13 +19,19 @@ from ._errors import (
 from ._following.positions import Utf16Offset
 from ._following.reader import StreamReader
 from ._following.stored import Snapshot
+from ._process import shutdown as _shutdown
 from ._process.monitor import Stats
 from ._producing.current import CurrentStream, current_stream, hang_up
 from ._producing.ending import Ending
 from ._producing.writer import StreamWriter
 from ._redis.custom import Publisher, Subscriber
 from ._redis.operations import StreamInfo
+from ._request import surroundings as _surroundings
 from ._states import StreamState
+
+# Both must happen early: before the first request, and in the main thread.
+_surroundings.watch_frameworks()
+_shutdown.catch_term()
 
 __all__ = [
     "BackendUnavailable",

@@ -16,7 +16,7 @@ from ._producing.writer import StreamWriter
 from ._redis.backends import Backend
 from ._redis.custom import Publisher, Subscriber
 from ._redis.operations import StreamInfo
-from ._request.surroundings import framework, note_look
+from ._request.surroundings import note_poll, watch_frameworks
 from ._states import StreamState
 
 
@@ -40,7 +40,7 @@ class ResumableStreamContext:
         self._options = Options.parse(options, url_timeout=self._backend.url_timeout)
         self._engines: dict[Runtime, Engine] = {}
         self._observers: list[Observer] = []
-        framework("flask"), framework("django")  # so that their requests are watched from the first one on
+        watch_frameworks()  # they may have been imported after this package
 
     def start(
         self, stream_id: StreamId, make_stream: Source, **stream_options: Unpack[StreamOptionArguments]
@@ -111,7 +111,7 @@ class ResumableStreamContext:
     def has_existing_stream(self, stream_id: StreamId) -> StreamState | None:
         """The stream's state, or None if its id is unknown."""
         engine = engine_of(self)
-        note_look((keys := engine.keys(stream_id)).sentinel)
+        note_poll((keys := engine.keys(stream_id)).sentinel)
         return engine.store.status(keys).phase.state
 
     def cancel(self, stream_id: StreamId, *, wait: bool = False) -> bool:
@@ -152,7 +152,7 @@ class ResumableStreamContext:
     def info(self, stream_id: StreamId) -> StreamInfo | None:
         """The stream's state, length, times, producer and error; or None if its id is unknown."""
         engine = engine_of(self)
-        note_look((keys := engine.keys(stream_id)).sentinel)
+        note_poll((keys := engine.keys(stream_id)).sentinel)
         return engine.operations.info(keys)
 
     def list_streams(self, prefix: str = "") -> Iterator[StreamInfo]:

@@ -41,7 +41,7 @@ from ._redis.backends import Backend
 from ._redis.keys import Keys, stream_keys
 from ._redis.operations import Operations
 from ._redis.store import ClaimMode, Store, Terms, new_token
-from ._request.surroundings import Surroundings
+from ._request.surroundings import Surroundings, wait_for_withdrawal
 from ._states import Phase, StreamState
 
 _CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`
@@ -68,11 +68,15 @@ class Engine:
     def keys(self, stream_id: StreamId) -> Keys:
         return stream_keys(self.services.options.key_prefix, checked_id(stream_id))
 
-    def follow(self, keys: Keys, position: Position, last_lines: int | None = None) -> Follower:
+    def follow(
+        self, keys: Keys, position: Position, last_lines: int | None = None, *, poll: bool = False
+    ) -> Follower:
+        """A `poll` subscribes to nothing, and gets only the text that there is now."""
         while last_lines is not None:
             with suppress(StreamRestarted):  # between the two steps
-                return Follower(self._feeds, keys, stored.start_of_last_lines(self._feeds, keys, last_lines))
-        return Follower(self._feeds, keys, position)
+                start = stored.start_of_last_lines(self._feeds, keys, last_lines)
+                return Follower(self._feeds, keys, start, poll=poll)
+        return Follower(self._feeds, keys, position, poll=poll)
 
     def snapshot(self, keys: Keys, position: Position, last_lines: int | None) -> stored.Snapshot:
         return stored.snapshot(self._feeds, keys, position, last_lines)
@@ -86,13 +90,25 @@ class Engine:
         *,
         after_view: bool,
         last_lines: int | None = None,
+        poll: bool = False,
     ) -> Follower:
         """With `after_view`, a source that is started in a request waits for that to succeed."""
+
+        def follow_instead(refusal: Error | None = None) -> Follower | None:
+            """Follow an id that seemed taken. None means that it was deleted since, and can be claimed."""
+            try:
+                return self.follow(keys, Position(), last_lines, poll=poll)
+            except StreamNotFound:
+                if refusal:
+                    raise refusal from None
+                return None
+
         check_source(source)
+        wait_for_withdrawal(keys.sentinel)
         try:
             follower = self.follow(keys, position) if position.past_start else None
             if follower is None and self._feeds.local_producer(keys.stream_id):  # which needs no Redis
-                follower = self._follow_instead(keys, None, last_lines)
+                follower = follow_instead()
             while follower is None:
                 surroundings, began = Surroundings(), time.monotonic()
                 try:
@@ -102,11 +118,11 @@ class Engine:
                     if time.monotonic() - began >= self.services.options.io_timeout:
                         raise
                     self._outbox.withdrawals.send_and_wait(keys.stream_id)
-                    follower = self._follow_instead(keys, refusal, last_lines)
+                    follower = follow_instead(refusal)
                 else:
                     if isinstance(claimed, Producer):
                         return self._run(claimed, source, options, surroundings, after_view)
-                    follower = self._follow_instead(keys, None, last_lines)
+                    follower = follow_instead()
         except Error as error:
             # A retry with a closed generator would store an empty answer as done.
             if not isinstance(error, BackendUnavailable | LimitExceeded):
@@ -117,6 +133,7 @@ class Engine:
 
     def create(self, keys: Keys, source: Source, options: StreamOptions, *, after_view: bool) -> Follower:
         check_source(source)
+        wait_for_withdrawal(keys.sentinel)
         surroundings = Surroundings()
         claimed = self._outbox.claim(keys, "create", self._terms(options))
         if isinstance(claimed, Phase):
@@ -187,12 +204,15 @@ class Engine:
             self._outbox.wait_until_empty(timeout)
         finally:  # also on a second Ctrl-C
             self._outbox.close()
-        cleanup_time = _CLEANUP_TIME if timeout > 0 or shutdown.under_gunicorn() else _CLEANUP_TIME / 5
+        cleanup_time = _CLEANUP_TIME if timeout > 0 or shutdown.stopping() else _CLEANUP_TIME / 5
         services.user_threads.wait(shutdown.bounded(cleanup_time))
         self._feeds.close()
         self.store.client.close()
         services.scheduler.close()
         services.shared_threads.wait(shutdown.bounded(_CLEANUP_TIME))
+
+    def has_producers(self) -> bool:
+        return self.services.runtime.alive and bool(self._outbox.producers)
 
     def finish_at_exit(self, since: float, patient: bool, *, final: bool) -> None:
         if not self.services.runtime.alive:
@@ -212,15 +232,6 @@ class Engine:
             False, options.on_end is not None, options.unwatched_timeout, self.services.options.idle_timeout
         )
 
-    def _follow_instead(self, keys: Keys, refusal: Error | None, last_lines: int | None) -> Follower | None:
-        """Follow an id that seemed taken. None means that it was deleted since, and can be claimed."""
-        try:
-            return self.follow(keys, Position(), last_lines)
-        except StreamNotFound:
-            if refusal:
-                raise refusal from None
-            return None
-
     def _run(
         self,
         producer: Producer,
@@ -238,10 +249,11 @@ class Engine:
         try:
             if after_view:
                 surroundings.wait_for_view(self.services.runtime, producer.keys.sentinel)
+                producer.feed.wake()  # a reader that came before the gate must tell it that it waits
             self._observe(producer, surroundings)
             if options.on_end:
                 save = partial(call_on_end, options.on_end, producer, surroundings)
-                producer.when(SAVE, partial(self._outbox.saves.submit, save))
+                producer.call_on(SAVE, partial(self._outbox.saves.submit, save))
             follower = Follower(self._feeds, producer.keys, Position(), producer.feed)
             self.services.user_threads.spawn("source", run)
         except BaseException as error:
@@ -278,7 +290,7 @@ class Engine:
             error = None if end.cause is None else type(end.cause).__name__
             take_report(Report(end.phase.as_ending, feed.end, feed.first_chunk_at, error, producer.unsaved))
 
-        producer.when(SETTLE, partial(self.services.user_threads.spawn_soon, report))
+        producer.call_on(SETTLE, partial(self.services.user_threads.spawn_soon, report))
 
 
 def _refusal(keys: Keys, phase: Phase) -> Error:

@@ -32,6 +32,7 @@ class OptionArguments(TypedDict, total=False):
     max_stream_size: int | str
     max_producers: int | str
     max_on_end_calls: int | str
+    max_held_responses: int | str | None
     wait_until: WaitUntil | None
 
 
@@ -49,6 +50,7 @@ class Options:
     max_stream_size: int = 64 * 2**20
     max_producers: int = 10_000
     max_on_end_calls: int = 10
+    max_held_responses: int | None = None
     wait_until: WaitUntil | None = None
 
     @classmethod
@@ -121,9 +123,11 @@ def _number(name: str, value: object) -> float:
 
 
 def optional_seconds(name: str, value: object) -> float | None:
-    if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
-        return None
-    return seconds(name, value)
+    return None if _is_none(value) else seconds(name, value)
+
+
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() == "none")
 
 
 def _prefix(name: str, value: object) -> str:
@@ -155,5 +159,6 @@ _PARSERS: dict[str, Callable[[str, object], Any]] = {
     "max_stream_size": count,
     "max_producers": count,
     "max_on_end_calls": count,
+    "max_held_responses": lambda name, value: None if _is_none(value) else count(name, value, least=0),
     "wait_until": _callback,
 }

@@ -2,16 +2,18 @@
 
 from typing import Unpack
 
-from flask import Flask, Response, current_app, has_app_context, request
+from flask import Blueprint, Flask, Response, current_app, has_app_context, request
 
 from ._context import ResumableStreamContext
 from ._options import StreamId, settings_to_arguments
 from ._producing.forms import Source
+from ._request import flask  # noqa: F401 (it wraps Flask's methods)
 from .http._response import ResponseArguments, respond
 
 __all__ = ["ResumableStreams"]
 
 _NAME = "resumable_sync"
+_STATIC = Blueprint(_NAME, __name__, static_folder=f"static/{_NAME}", static_url_path=f"/{_NAME}")
 
 
 class ResumableStreams:
@@ -29,6 +31,8 @@ class ResumableStreams:
         arguments = settings_to_arguments(app.config.get_namespace("RESUMABLE_SYNC_"))
         app.extensions[_NAME] = ResumableStreamContext(**arguments)
         self._apps[:] = [app]
+        if _NAME not in app.blueprints:
+            app.register_blueprint(_STATIC)
 
     @property
     def context(self) -> ResumableStreamContext:

@@ -21,6 +21,8 @@ settings.configure(
     SECRET_KEY=os.environ.get("SECRET_KEY") or secrets.token_hex(),  # several workers need the same one
     ALLOWED_HOSTS=["127.0.0.1", "localhost"],
     ROOT_URLCONF=__name__,
+    INSTALLED_APPS=["django.contrib.staticfiles", "resumable_sync"],  # for follow.js
+    STATIC_URL="static/",
     MIDDLEWARE=[
         "django.contrib.sessions.middleware.SessionMiddleware",
         "django.middleware.csrf.CsrfViewMiddleware",
@@ -79,4 +81,6 @@ def stop(request, stream_id: str):
 urlpatterns = [path("", page), path("answers/<stream_id>", follow), path("answers/<stream_id>/stop", stop)]
 
 if __name__ == "__main__":
-    execute_from_command_line(["app", "runserver", "--noreload", os.environ.get("PORT", "8000")])
+    execute_from_command_line(
+        ["app", "runserver", "--noreload", "--insecure", os.environ.get("PORT", "8000")]
+    )

@@ -50,6 +50,11 @@ def stop(message_id: str):
     return {"stopped": streams.context.cancel(own(message_id))}
 
 
+@app.get("/messages/<message_id>")
+def one(message_id: str):
+    return so_far(db.session.get_one(Message, own(message_id)))
+
+
 @app.get("/")
 def page():
     return render_template("chat.html", messages=[so_far(message) for message in chat()])

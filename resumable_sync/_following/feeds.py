@@ -60,15 +60,16 @@ class Feeds:
                 return page
         return Page(Phase.RUNNING, producer.feed.life, replaced=producer.feed.replaced)
 
-    def join(self, keys: Keys, page: Page, wakeup: Wakeup) -> Feed:
+    def join(self, keys: Keys, page: Page, wakeup: Wakeup, *, subscribe: bool) -> Feed:
         """The feed that goes on from this page. It sets `wakeup` when it changes."""
         producer = self.local_producer(keys.stream_id)
         if producer and producer.feed.life == page.life and page.phase is not Phase.PENDING:
             producer.feed.wakeups.add(wakeup)
             return producer.feed
-        if not page.phase.live:
+        if not (page.phase.live and subscribe):
             feed = Feed(keys, page.life, page.length)
-            feed.finish(page.phase, message=page.message, unsaved=page.unsaved)
+            if not page.phase.live:
+                feed.finish(page.phase, message=page.message, unsaved=page.unsaved)
             return feed
         with self._membership:
             remote = self._by_life.get(page.life)

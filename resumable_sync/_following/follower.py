@@ -1,15 +1,17 @@
 """One reader's I/O: it reads the log and waits, as its state decides."""
 
+import math
 import time
 from os import getpid
 
 from .._errors import BackendUnavailable, ResumableStreamError, StreamExpired
 from .._feed import Feed
 from .._process.threads import RETRY_DELAY
+from .._producing.local import LocalFeed
 from .._redis.keys import Keys
 from .._redis.store import Page
 from .._request.surroundings import running_view
-from .._request.view import closed_gates
+from .._request.view import unopened_gates
 from .feeds import Feeds
 from .positions import Position
 from .state import WAIT, ReaderState, Step
@@ -24,8 +26,12 @@ _ON_THE_LOOP = (
 class Follower:
     """For one thread at a time, though any may `close` it. Making one raises the lookup errors."""
 
-    def __init__(self, feeds: Feeds, keys: Keys, position: Position, feed: Feed | None = None) -> None:
+    def __init__(
+        self, feeds: Feeds, keys: Keys, position: Position, feed: Feed | None = None, *, poll: bool = False
+    ) -> None:
         self._open = False
+        self._subscribes = not poll
+        self._last_offset = math.inf  # at which to stop, if it is not to wait for more
         self.keys = keys
         self.state = ReaderState(keys.stream_id, position)
         self.page: Page | None = None  # what Redis said at the start, unless `feed` was given
@@ -43,15 +49,31 @@ class Follower:
             self.state.attach(page)
             self._join(page)
             self.page = page._replace(batches=())
-        self._gate = closed_gates.get(keys.sentinel)  # holds the source back until its view has succeeded
-        self._view = running_view() if self._gate else None
+        self._view = running_view()  # a response is read after its view has returned
         feeds.readers.add(self._wakeup)
         self._open = True
+
+    @property
+    def waits(self) -> bool:
+        return self._last_offset == math.inf
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this process produces the stream."""
+        return isinstance(self.state.feed, LocalFeed)
+
+    def stop_waiting(self) -> None:
+        """Have `pull` give the text that there is now, and then an empty list. Any thread may call it."""
+        feed = self.state.feed
+        self._last_offset = min(self._last_offset, max(feed.end, feed.logged))
+        self._wakeup.set()
 
     def pull(self, timeout: float | None = None) -> list[str] | None:
         """The next chunks: an empty list if `timeout` passes first, None after a clean end or `close`."""
         state, deadline = self.state, None
         while self._open:
+            if state.offset > self._last_offset and not state.feed.ending:  # a fast source may never pause
+                return []
             state.feed.awaited = True  # before the look, so that new text either is seen or wakes us
             step = state.next()
             if type(step) is list:
@@ -71,7 +93,12 @@ class Follower:
                 and self._runtime.event_loop_thread == self._runtime.native_thread()
             ):
                 raise RuntimeError(_ON_THE_LOOP)
-            held_back = self._gate and self._gate.note_reader(self._view, waits=True)
+            gate = unopened_gates.get(
+                self.keys.sentinel
+            )  # holds the source back until its view has succeeded
+            held_back = gate and gate.note_reader(running_view() or self._view, waits=True)
+            if self._last_offset < math.inf:
+                return []
             if timeout is not None:
                 now = time.monotonic()
                 if deadline is None:
@@ -123,4 +150,4 @@ class Follower:
 
     def _join(self, page: Page) -> None:
         self.state.feed.wakeups.discard(self._wakeup)
-        self.state.use(self._feeds.join(self.keys, page, self._wakeup))
+        self.state.use(self._feeds.join(self.keys, page, self._wakeup, subscribe=self._subscribes))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .._errors import StreamExpired
 from .._feed import Feed
 from .._redis.keys import Keys
-from .._request.surroundings import note_look
+from .._request.surroundings import note_poll
 from .._states import Phase, StreamState
 from .feeds import Feeds
 from .positions import Position
@@ -33,7 +33,7 @@ class _Text:
     """One life's text, as long as it was when this was made. For one thread."""
 
     def __init__(self, feeds: Feeds, keys: Keys) -> None:
-        note_look(keys.sentinel)
+        note_poll(keys.sentinel)
         self.page = page = feeds.look_up(keys, _PAST_ANY_END)
         ReaderState(keys.stream_id, Position()).attach(page)  # for its lookup errors
         self._keys, self._store = keys, feeds.store

@@ -86,7 +86,7 @@ class Monitor:
         )
 
     def deferring_logs(self, work: Callable[[], object]) -> None:
-        """Call `work`, and treat whatever any logger is given meanwhile in this thread as `log` would."""
+        """Call `work`. Records that any logger gets in this thread are handled in a callback thread."""
         _deferring.set(self)
         work()
 

@@ -6,11 +6,9 @@ from .scheduler import Scheduler, Task, next_multiple
 
 _QUIET_RATE = 1200  # chunks a second, sent or delivered
 _BUSY_RATE, _BUSY_WAIT = 4000, 0.045
-_CROWD, _LONGEST_WAIT = (
-    1000,
-    0.25,
-)  # with more streams than this waiting, their batches would fill the process
-_ROUND_TRIP_SIZE = 250  # producers that share one; more would delay the last of them
+_CROWD = 1000  # with more streams than this waiting, batches would take all of the CPU, so the wait grows
+_LONGEST_WAIT = 0.25
+_ROUND_TRIP_SIZE = 250  # with more streams than this waiting, producers are spread over several round trips
 _TICKS_A_WAIT = 8
 _WINDOW = 0.1  # the rate is measured over this and one wait
 
@@ -34,7 +32,7 @@ class Pacer:
         now = time.monotonic()
         if now > self._window_start + _WINDOW + self._wait:
             self._measure(now)
-        # A round trip costs as much as dozens of batches, so producers wait for coarser ticks than readers.
+        # Due times are rounded to a tick. Producers get a longer one, so that more share a round trip.
         wait, tick = self._wait, self._tick if last_time is None else self._wait / _TICKS_A_WAIT
         if not (wait and tick) or (last_time is not None and now - last_time > 0.6 * wait):
             task()
@@ -46,6 +44,6 @@ class Pacer:
         window = now - self._window_start
         rate, waiting = self._chunks / window, self._waits / window * (self._wait - self._tick / 2)
         self._chunks, self._waits, self._window_start = 0, 0, now
-        stretch = max(min(rate / _BUSY_RATE, 1), (waiting / _CROWD) ** 2)
-        self._wait = 0.0 if rate < _QUIET_RATE else min(_BUSY_WAIT * stretch, _LONGEST_WAIT)
+        factor = max(min(rate / _BUSY_RATE, 1), (waiting / _CROWD) ** 2)
+        self._wait = 0.0 if rate < _QUIET_RATE else min(_BUSY_WAIT * factor, _LONGEST_WAIT)
         self._tick = self._wait / (1 if waiting < _ROUND_TRIP_SIZE else _TICKS_A_WAIT)

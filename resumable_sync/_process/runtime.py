@@ -48,7 +48,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.paced_at = -math.inf  # a clock that a test had frozen may have left this far ahead
+        self.paced_at = -math.inf  # a test's frozen clock can leave this in the future
         self.event_loop_thread = 0  # the id of the thread that runs async sources, once there is one
         self.native_thread: Callable[[], int] = _thread.get_ident
         self._allocate = threading.Lock
@@ -76,7 +76,7 @@ class Runtime:
         """Raise unless the calling thread may use this runtime's connections."""
 
     def pass_on_exit(self, error: BaseException) -> None:
-        """Ctrl-C, and a signal handler's exit, land in whichever greenlet runs; they are the program's."""
+        """Ctrl-C or SystemExit can be raised in one of our greenlets. Pass it to the main one."""
 
     def park_if_forked(self) -> None:
         """Called after a wait. Greenlets outlive a fork, and a source or callback must not run twice."""
@@ -166,7 +166,7 @@ class _GeventRuntime(Runtime):
         if self.native_thread() != self.home:
             return
         caller = id(self.gevent.getcurrent())
-        if self._hub_overdue and caller == self._caller:  # a whole slice, and the hub has not run
+        if self._hub_overdue and caller == self._caller:  # it has run for a slice without yielding
             self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
             self.park_if_forked()
         if not self._hub_overdue:
@@ -221,7 +221,7 @@ class _GreenWakeup:
         runtime = self._runtime
         if self._is_set:
             self._is_set = False
-        elif runtime.native_thread() != runtime.home:  # a writer that was handed to the pool
+        elif runtime.native_thread() != runtime.home:  # a native thread cannot wait on the hub, so it polls
             time.sleep(TIME_SLICE)
         else:
             # An earlier timer is left running: waking once for nothing beats a new timer for each chunk.

@@ -1,17 +1,22 @@
-"""Lets producers finish when the process exits, and tells readers of those that cannot."""
+"""Learns that the process is stopping, lets producers finish, and tells readers of those that cannot."""
 
+import asyncio
 import atexit
 import math
+import os
 import signal
 import sys
 import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import cache, partial
 from importlib import import_module
+from types import FrameType
 from typing import Any, Protocol
 
-from . import runtime
+from . import runtime, servers
+from .monitor import logger
 
 # The seconds before the server kills the process, at which
 SOURCES_MARGIN = 1.5  # the last sources are given up, so that they can clean up
@@ -19,70 +24,52 @@ SAVES_MARGIN = 0.75  # saves are given up, so that Redis and the log can be told
 _EXIT_MARGIN = 0.25  # nothing more is waited for
 _IMPATIENT_TIME = SAVES_MARGIN + 1
 _UWSGI_MERCY = 60
+_MOD_WSGI_TIME = 4
+_OWN_SIGNALS = ("gunicorn.arbiter", "uwsgi", "mod_wsgi")  # these servers tell of a stop in other ways
 
 
 class Finishing(Protocol):
+    def has_producers(self) -> bool: ...
+
     def finish_at_exit(self, since: float, patient: bool, *, final: bool) -> None: ...
 
 
-_engines: weakref.WeakSet[Finishing] = weakref.WeakSet()
-_hooked: runtime.Runtime | None = None
-_worker: Any = None
-_killed_at = math.inf
+class _Process:
+    """What is known of this process's end. A fork, or gevent's patch, brings a new one."""
+
+    def __init__(self) -> None:
+        self.runtime = runtime.current()
+        self.engines: weakref.WeakSet[Finishing] = weakref.WeakSet()
+        self.stopping = False
+        self.killed_at = math.inf
+
+
+_process: _Process | None = None
 _impatient = False
+_earlier_handler: Any = signal.SIG_DFL
 
 
 def watch(engine: Finishing) -> None:
-    global _hooked, _worker, _killed_at
-    _engines.add(engine)
-    if _hooked is runtime.current():
-        return
-    _hooked, _worker, _killed_at = runtime.current(), None, math.inf
-    _gunicorn_worker()
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
-    with suppress(RuntimeError):  # the interpreter is exiting already, and `atexit` is still to come
-        # By the time atexit runs, thread pools refuse work, which breaks a source that uses one.
-        # This private hook runs before theirs, if it is registered later.
-        import_module("concurrent.futures.thread")
-        threading._register_atexit(_before_pools_stop)  # type: ignore[attr-defined]
-    if uwsgi := sys.modules.get("uwsgi"):
-        _hook_uwsgi(uwsgi)
+    global _process
+    if not _process or _process.runtime is not runtime.current():
+        earlier, _process = _process, _Process()
+        _process.engines |= earlier.engines if earlier else set()
+        _hook_exit()
+    _process.engines.add(engine)
 
 
-def _hook_uwsgi(uwsgi: Any) -> None:
-    """With --gevent, uWSGI runs this hook and none of Python's."""
-    users_hook = getattr(uwsgi, "atexit", None)
-
-    def finish_first() -> None:
-        _at_exit()
-        if users_hook:
-            users_hook()
-
-    uwsgi.atexit = finish_first
-
-
-def under_gunicorn() -> bool:
-    return _worker is not None and not _impatient
-
-
-def be_impatient(*_: object) -> None:
-    """Do not wait for producers at exit: Ctrl-C and reloads must be quick in development."""
-    global _impatient
-    _impatient = True
+def stopping() -> bool:
+    return bool(_process and _process.stopping) or time_left() < math.inf
 
 
 def time_left() -> float:
     """Until the server kills this process. Infinite unless it is stopping, under a server that we know."""
-    worker = _gunicorn_worker()
-    # A sync worker is marked before its last request, and no grace period runs then.
-    if (
-        worker
-        and not worker.alive
-        and not (type(worker).__name__ == "SyncWorker" and worker.nr >= worker.max_requests)
-    ):
+    worker = servers.gunicorn_worker()
+    # At `max_requests` a sync worker clears `alive` before its last request, but no kill is coming.
+    last_request = worker and worker.nr >= worker.max_requests and servers.is_a(worker, "SyncWorker")
+    if worker and not worker.alive and not last_request:
         _expect_kill(_IMPATIENT_TIME if _impatient else worker.cfg.graceful_timeout)
-    return _killed_at - time.monotonic()
+    return _process.killed_at - time.monotonic() if _process else math.inf
 
 
 def bounded(timeout: float) -> float:
@@ -90,22 +77,81 @@ def bounded(timeout: float) -> float:
     return min(timeout, time_left() - _EXIT_MARGIN)
 
 
-def _expect_kill(seconds: float) -> None:
-    global _killed_at
-    _killed_at = min(_killed_at, time.monotonic() + seconds)
+def be_impatient() -> None:
+    """Do not wait for producers at exit: Ctrl-C and reloads must be quick in development."""
+    global _impatient
+    _impatient = True
 
 
-def _gunicorn_worker() -> Any:
-    """The worker is found as the owner of its own signal handler, so that users configure nothing."""
-    global _worker
-    if _worker is None and (base := sys.modules.get("gunicorn.workers.base")):
-        worker = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-        if isinstance(worker, base.Worker):
-            _worker = worker
-            for name in ("worker_int", "worker_abort"):
-                hook = getattr(worker.cfg, name)
-                worker.cfg.set(name, _impatient_then(hook))
-    return _worker
+def catch_term() -> None:
+    """Put our handler in front of whichever SIGTERM has. Only the main thread can."""
+    global _earlier_handler
+    handler = signal.getsignal(signal.SIGTERM)
+    if (handler is signal.SIG_DFL or callable(handler)) and not any(
+        name in sys.modules for name in _OWN_SIGNALS
+    ):
+        with suppress(ValueError):
+            signal.signal(signal.SIGTERM, _on_term)
+            _earlier_handler = handler
+
+
+def _on_term(number: int, frame: FrameType | None) -> None:
+    process = _process if _process and _process.runtime.alive else None
+    second_time = process and process.stopping
+    if process:
+        process.stopping = True
+    if callable(_earlier_handler):
+        _earlier_handler(number, frame)
+    elif signal.getsignal(number) is not _on_term:
+        pass  # a later handler has called ours, and decides itself whether the process ends
+    elif process and not second_time and any(engine.has_producers() for engine in list(process.engines)):
+        process.runtime.spawn("shutdown", _finish_and_die)  # the main thread may be needed to serve readers
+    else:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _finish_and_die() -> None:
+    try:
+        _finish()
+    finally:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _release_term() -> None:
+    """A forked child may compute for long outside Python, where no handler of Python's runs."""
+    if signal.getsignal(signal.SIGTERM) is _on_term:
+        signal.signal(signal.SIGTERM, _earlier_handler)
+
+
+os.register_at_fork(after_in_child=_release_term)
+
+
+def _hook_exit() -> None:
+    atexit.unregister(_finish)
+    atexit.register(_finish)
+    with suppress(RuntimeError):  # the interpreter is exiting already, and `atexit` is still to come
+        # By the time atexit runs, thread pools refuse work, which breaks a source that uses one.
+        # This private hook runs before theirs, if it is registered later.
+        import_module("concurrent.futures.thread")
+        threading._register_atexit(_before_pools_stop)  # type: ignore[attr-defined]
+    if worker := servers.gunicorn_worker():
+        for name in ("worker_int", "worker_abort"):
+            worker.cfg.set(name, _impatient_then(getattr(worker.cfg, name)))
+    if uvicorn := sys.modules.get("uvicorn.server"):
+        _hook_uvicorn(uvicorn.Server)
+    uwsgi: Any = sys.modules.get("uwsgi")
+    if uwsgi:  # with --gevent, it runs this hook and none of Python's
+        uwsgi.atexit = partial(_finish_uwsgi, getattr(uwsgi, "atexit", None))
+    elif subscribe := getattr(sys.modules.get("mod_wsgi"), "subscribe_shutdown", None):
+        subscribe(lambda *_, **__: _finish(killed_in=_MOD_WSGI_TIME))
+    elif signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        catch_term()
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and not (_impatient or worker):
+            logger.warning(
+                "SIGTERM will end this process without finishing its streams. Import resumable_sync in the"
+                ' main thread; under Django, add "resumable_sync" to INSTALLED_APPS.'
+            )
 
 
 def _impatient_then(hook: Any) -> Any:
@@ -116,24 +162,48 @@ def _impatient_then(hook: Any) -> Any:
     return both
 
 
+@cache
+def _hook_uvicorn(server_class: Any) -> None:
+    """uvicorn waits for open responses without limit, then takes away our handler and dies by the signal."""
+    shutdown = server_class.shutdown
+
+    async def finish_too(server: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread():  # the program goes on without it
+            return await shutdown(server, *args, **kwargs)
+        worker = servers.gunicorn_worker()
+        finish = partial(_finish, killed_in=worker.cfg.graceful_timeout if worker else math.inf)
+        await asyncio.gather(shutdown(server, *args, **kwargs), asyncio.to_thread(finish))
+        await asyncio.to_thread(finish)  # for the streams that the last requests have started
+
+    server_class.shutdown = finish_too
+
+
+def _finish_uwsgi(users_hook: Any) -> None:
+    _finish()
+    if users_hook:
+        users_hook()
+
+
 def _before_pools_stop() -> None:
     # Threads that are not daemons keep the program running, and it may go on using its streams.
     others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
-    _finish(final=_worker is not None or all(thread.daemon for thread in others))
+    _finish(final=bool(servers.gunicorn_worker()) or all(thread.daemon for thread in others))
 
 
-def _at_exit() -> None:
-    _finish(final=True)
+def _expect_kill(seconds: float) -> None:
+    if _process:
+        _process.killed_at = min(_process.killed_at, time.monotonic() + seconds)
 
 
-def _finish(*, final: bool) -> None:
-    since = time.monotonic()
-    if _worker is not None and _worker.cfg.timeout:  # an exiting worker sends no heartbeat
-        _expect_kill(_worker.cfg.timeout - 1)
+def _finish(*, final: bool = True, killed_in: float = math.inf) -> None:
+    assert _process
+    since, worker = time.monotonic(), servers.gunicorn_worker()
+    patient = not (_impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+    _process.stopping |= final
+    _expect_kill(killed_in if patient else _IMPATIENT_TIME)
+    if worker and worker.cfg.timeout:  # an exiting worker sends no heartbeat
+        _expect_kill(worker.cfg.timeout - 1)
     if uwsgi := sys.modules.get("uwsgi"):
         _expect_kill(float(uwsgi.opt.get("worker-reload-mercy", _UWSGI_MERCY)) - 1)
-    patient = not (_impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
-    if not patient:
-        _expect_kill(_IMPATIENT_TIME)
-    for engine in list(_engines):
+    for engine in list(_process.engines):
         engine.finish_at_exit(since, patient, final=final or not patient)

@@ -67,7 +67,7 @@ class UserThreads(ThreadGroup):
         self._starter = Worker(shared_threads, "starter", self._start_next)
 
     def spawn_soon(self, work: Work) -> None:
-        """Never waits. Starting a thread does, and for long when the threads before it keep the CPU busy."""
+        """Starting a thread can block for long in a busy process, so the starter's thread does it."""
         self._unstarted.append(work)
         self.retry_unstarted()
 
@@ -107,7 +107,10 @@ class Worker:
         self._woken = False
 
     def wake(self, *, or_work_here: bool = False) -> bool:
-        """Have `step` called soon. Returns False if no thread could be started, as late in exit."""
+        """Have `step` called soon. Late in exit no thread can be started.
+
+        Then it returns False, or with `or_work_here` the caller's thread calls `step`.
+        """
         if self._woken and self.running:
             return True
         with self._lock:

@@ -44,7 +44,7 @@ class CurrentStream:
         if self.stopped:
             call(enter=False)
         else:
-            self._producer.when(INTERRUPT, partial(self._threads.spawn_soon, call))
+            self._producer.call_on(INTERRUPT, partial(self._threads.spawn_soon, call))
 
 
 running: ContextVar[CurrentStream | None] = ContextVar("resumable_sync.stream")

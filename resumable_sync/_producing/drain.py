@@ -25,15 +25,14 @@ def drain(services: Services, producer: Producer, make_stream: Source, surroundi
                 _add_all(services, producer, make_stream, surroundings)
             except BaseException as error:
                 failure = error
-                if (
-                    isinstance(error, Exception) and not producer.life.end
-                ):  # else a stop has most likely caused it
+                # A stop often makes a source raise, so only an error from before a stop is reported.
+                if isinstance(error, Exception) and not producer.life.end:
                     surroundings.report(error)
                 raise
     except BaseException as error:
         if not began:
             failure = error
-        elif error is not failure:  # the text is whole all the same
+        elif error is not failure:  # the source had ended, so this does not change the ending
             logger.exception("A teardown function failed after a stream's source")
     if producer.finish(End(Phase.DONE if failure is None else Phase.FAILED, failure)) and failure is not None:
         logger.error("Stream %r failed", producer.keys.stream_id, exc_info=failure)

@@ -44,4 +44,4 @@ def call_on_end(on_end: Callable[[Ending], object], producer: Producer, surround
         name = f"on_end of stream {ending.stream_id!r}"
         saved = ending.state if surroundings.call(name, partial(call_as, None, on_end, ending)) else None
     finally:
-        producer.handle(Event.SAVE_OVER, saved)
+        producer.handle(Event.SAVE_ENDED, saved)

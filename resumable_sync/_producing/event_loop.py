@@ -17,7 +17,7 @@ from .._request.surroundings import Surroundings
 from .life import INTERRUPT
 from .producer import Producer
 
-# Longer than the 5 ms that another thread waits before it demands the GIL: each pause restarts that wait.
+# Another thread takes the GIL only after waiting 5 ms, and each pause resets that. So pause less often.
 _TIME_SLICE = 0.01
 _ROOM_POLL = 0.002
 
@@ -60,7 +60,7 @@ async def _add_all(producer: Producer, source: Any) -> None:
         if task and not closing:  # or it would cut the source's own clean-up short
             task.cancel()
 
-    producer.when(INTERRUPT, lambda: loop.call_soon_threadsafe(cancel))
+    producer.call_on(INTERRUPT, lambda: loop.call_soon_threadsafe(cancel))
     chunks = source
     try:
         if inspect.isawaitable(source) and not isinstance(source, AsyncIterable):

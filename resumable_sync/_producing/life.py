@@ -13,7 +13,7 @@ from .._states import Phase, StreamState
 class End(NamedTuple):
     phase: Phase
     cause: BaseException | None = None  # of a failure
-    span: float = 0  # for PENDING: how long readers are to wait for the next producer
+    pending_for: float = 0  # for PENDING: how long readers are to wait for the next producer
 
 
 class Open(NamedTuple):
@@ -58,10 +58,10 @@ class Event(Enum):
     STOPPED = auto()  # by a cancel, a limit or a shutdown; comes with an End
     WITHDRAWN = auto()  # the source will never run
     SEALED = auto()  # comes with Redis's Phase
-    CLOSED = auto()  # Redis takes nothing more; comes with its Phase, if it has one for this stream
+    CLOSED = auto()  # the link has closed; comes with the stream's Phase in Redis, or None if that is lost
     REDIS_FAILED = auto()
     SAVE_OVERDUE = auto()
-    SAVE_OVER = auto()  # comes with what `on_end` was told, if it returned
+    SAVE_ENDED = auto()  # comes with what `on_end` was told, if it returned
 
 
 class Effect(IntEnum):
@@ -72,7 +72,7 @@ class Effect(IntEnum):
     END_READERS = auto()  # those in this process; Redis tells the others
 
 
-SEND, INTERRUPT, SAVE, SETTLE, END_READERS = Effect  # looking a member up is slow
+SEND, INTERRUPT, SAVE, SETTLE, END_READERS = Effect  # as module names, which are quicker to look up
 
 
 def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tuple[Effect, ...]]:
@@ -90,8 +90,8 @@ def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tu
         case Sealing(end), Event.CLOSED, Phase() as phase:  # deleted or taken over, so readers need not wait
             return Saving(_as_decided(end, phase), now), (SAVE, END_READERS)
         case Sealing(end), Event.SEALED | Event.CLOSED | Event.REDIS_FAILED, Phase() | None as phase:
-            return Saving(_as_decided(end, phase), now), (SAVE,)  # a save does not wait out an outage
-        case Sealing(end) | Saving(end), Event.SAVE_OVER, StreamState() | None as saved:
+            return Saving(_as_decided(end, phase), now), (SAVE,)  # if Redis is down, there is no seal
+        case Sealing(end) | Saving(end), Event.SAVE_ENDED, StreamState() | None as saved:
             return Storing(end, saved), (SEND,)
         case Saving(end, since), Event.SEALED, Phase() as phase:
             return Saving(_as_decided(end, phase), since), ()

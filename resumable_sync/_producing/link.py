@@ -26,7 +26,7 @@ from .._redis.store import Claim, offsets
 from .._states import Phase
 from .life import Life, Storing
 
-_BATCHES_A_TURN = 8
+_BATCHES_PER_EXCHANGE = 8
 _MOST_LOSSES = 8  # a Redis that evicts a stream as it grows would have it sent again for ever
 _PHASES = {phase.encode(): phase for phase in Phase}
 ANY_HEAD = b""
@@ -50,7 +50,7 @@ class State(Enum):
     CLOSED = auto()  # nothing more is sent; an open source runs on for this process's readers
 
 
-SENDING, RENEWING, RESTORING, GIVING_UP, CLOSED = State  # looking a member up is slow
+SENDING, RENEWING, RESTORING, GIVING_UP, CLOSED = State  # as module names, which are quicker to look up
 
 
 class Link:
@@ -59,24 +59,24 @@ class Link:
         self.outcome: Phase | None = None  # once closed: Redis's word on the stream, if it has one
         self.stored, self._units = offsets(claim.head)  # in characters, and in UTF-16 units
         self.followed = claim.followed
-        self.failing_since = 0.0  # since when nothing but renewals has got through
+        self.failing_since = 0.0  # when writes began to fail, or 0; a renewal does not reset it
         self.losses = 0  # how often Redis had lost text
         self._claim, self._feed, self._head = claim, feed, claim.head
         self._due = False  # text or an ending is to be sent as soon as the link is free
         self._in_flight: scripts.Runs = ()
         self._cursor = FeedCursor(feed)
         self._long_chunk, self._long_at = "", 0
-        self._follower_came = False  # since the last exchange began, whose answer may not count it
+        self._follower_came = False  # during an exchange, whose answer may still report no subscriber
         self._published = True  # the last batch was published, and not only stored
 
     @property
     def has_work(self) -> bool:
         return not self._in_flight and self.state is not CLOSED and (self._due or self.state is not SENDING)
 
-    def send(self) -> None:
+    def mark_due(self) -> None:
         self._due = True
 
-    def renew(self) -> None:
+    def mark_renewal_due(self) -> None:
         if self.state is SENDING:
             self.state = RENEWING
 
@@ -103,7 +103,9 @@ class Link:
         elif self.state is RESTORING:
             script, self._in_flight = scripts.CLAIM, [self._claim.to_restore]
         else:
-            self._in_flight = [Change(owner, ANY_HEAD, b"end", b"lost   ")]
+            self._in_flight = [
+                Change(owner, ANY_HEAD, b"end", b"lost   ")
+            ]  # its other three fields are empty
         return script, self._in_flight, chunks
 
     def answered(self, answers: list[bytes | int]) -> Phase | None:
@@ -125,8 +127,11 @@ class Link:
             if action == b"running":
                 self._resume_from(self._head)
                 break
-            self.failing_since = self.failing_since if action == b"announce" and len(changes) > 1 else 0.0
-            self._published = action != b"store"
+            # An announcement succeeds even if Redis refuses writes, so it ends a failure only if sent alone.
+            if action != b"announce" or len(changes) == 1:
+                self.failing_since = 0.0
+            if action != b"seal":
+                self._published = action != b"store"
             if batch:
                 self._head, (self.stored, self._units) = value, offsets(value)
         return news
@@ -137,7 +142,7 @@ class Link:
             self.failing_since = self.failing_since or now
             self._published = False
             self.note_follower()  # a follower's notice may have been lost as well
-            self.renew()
+            self.mark_renewal_due()
         self._in_flight = ()
 
     def _report(self, life: Life) -> bytes:
@@ -152,10 +157,10 @@ class Link:
         feed, owner, head, count = self._feed, self._claim.owner, self._head, 0
         offset, units = self.stored, self._units
         self.followed, self._follower_came = self.followed or self._follower_came, False
-        if self.followed and not self._published:  # text may have been stored just after the follower looked
+        if self.followed and not self._published:  # it may have missed text that was only stored
             changes.append(Change(owner, head, b"announce", batches.announcement(feed.life, offset)))
         action = b"publish" if self.followed or always_publish else b"store"
-        while offset < feed.end and len(changes) < _BATCHES_A_TURN:
+        while offset < feed.end and len(changes) < _BATCHES_PER_EXCHANGE:
             chunks, continued = self._next_chunks(offset)
             batch, offset, added = batches.encode(feed.life, offset, chunks, continued)
             units, count = units + added, count + len(chunks)
@@ -164,7 +169,7 @@ class Link:
         if not self._due and life.end:
             end, saved = life.end, life.saved if isinstance(life, Storing) else None
             if end.phase is Phase.PENDING:
-                changes.append(Change(owner, head, b"pending", milliseconds(end.span)))
+                changes.append(Change(owner, head, b"pending", milliseconds(end.pending_for)))
             else:
                 value = f"{end.phase} {saved or ''} {_described(end.cause)}".encode(errors="replace")
                 changes.append(Change(owner, head, b"end" if isinstance(life, Storing) else b"seal", value))
@@ -176,7 +181,7 @@ class Link:
             chunks = self._cursor.take(offset)
             if len(chunks[0]) <= BATCH_CHARACTERS:
                 return chunks, False
-            [self._long_chunk], self._long_at = chunks, 0  # it has a segment to itself
+            [self._long_chunk], self._long_at = chunks, 0  # a chunk this long is alone in its segment
         part = self._long_chunk[self._long_at : self._long_at + BATCH_CHARACTERS]
         self._long_at += BATCH_CHARACTERS
         if self._long_at >= len(self._long_chunk):

@@ -34,12 +34,12 @@ class LocalFeed(Feed):
                 self.start_segment(needed_from)
             self._room_until = min(self.full_at, self._limit)
             self.first_chunk_at = self.first_chunk_at or time.monotonic()
-        self.end = end  # in this order, a signal handler that raises cannot come between the two
+        self.end = end  # first: a signal handler can run after the call below, but not before it
         self.tail.append(chunk)
         return True
 
     def add_held(self, needed_from: int) -> bool:
-        """As `add`, for a last chunk that has waited in vain for the second half of a character."""
+        """Add the chunk that was held for a character's second half, which will not come now."""
         return not self._surrogates.held or self.add(self._surrogates.held, needed_from, joined=True)
 
     def bytes_from(self, offset: int) -> int:

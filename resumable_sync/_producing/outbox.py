@@ -23,7 +23,7 @@ from .withdrawals import Withdrawals
 
 _TICK = 0.1
 _LINGER = 5  # how long the inbox outlasts the last producer
-_COUNTERS = {
+_COUNTER_FOR_PHASE = {
     Phase.REPLACED: "superseded",
     Phase.PENDING: "released",
     Phase.UNREACHABLE: "released",
@@ -60,7 +60,8 @@ class Outbox:
         """Become the stream's producer, or return the phase that stands in the way."""
         services, options, owner = self._services, self._services.options, new_token()
         terms = terms if self._listener else terms._replace(has_inbox=False)
-        self.withdrawals.send_and_wait(keys.stream_id)  # or the caller would follow its own earlier claim
+        # An earlier claim of this id may still be in Redis, and look like a running stream. Undo it first.
+        self.withdrawals.send_and_wait(keys.stream_id)
         with self._lock:
             if len(self._by_owner) + len(self._claiming) >= options.max_producers:
                 raise LimitExceeded(keys.stream_id, f"max_producers is {options.max_producers}")
@@ -72,10 +73,10 @@ class Outbox:
             if isinstance(claim, Phase):
                 return claim
             producer = Producer(services, self._store.client, self._backlogs, keys, claim)
-            producer.when(SETTLE, partial(self._remove, owner))
-            services.scheduler.call_at(producer.next_renewal(time.monotonic()), producer.keep_alive)
+            producer.call_on(SETTLE, partial(self._remove, owner))
             with self._lock:
                 self._by_owner[owner] = self.latest[keys.stream_id] = producer
+            services.scheduler.call_at(producer.next_renewal(time.monotonic()), producer.keep_alive)
         except BaseException:
             self.withdrawals.add(keys, owner.encode())
             raise
@@ -97,14 +98,14 @@ class Outbox:
 
     def wait_until_empty(self, timeout: float) -> None:
         timeout = min(timeout, shutdown.time_left() - shutdown.SOURCES_MARGIN)
-        self._changed.wait_for(lambda: not (self._by_owner or self._claiming), timeout)
+        self._changed.wait_for(lambda: not (self._claiming or self._by_owner), timeout)
 
     def close(self) -> None:
         """Give up the sources that are left, wait for their saves, and store what Redis will take."""
         options = self._services.options
         self._give_up_sources(self.producers)
         finished = -1
-        while self.saving and finished != self.saves.finished:  # so, until a whole wait sees no save finish
+        while self.saving and finished != self.saves.finished:  # a save finished during the last wait
             finished, time_left = self.saves.finished, shutdown.time_left() - shutdown.SAVES_MARGIN
             deadline = time.monotonic() + (options.lease if math.isinf(time_left) else time_left)
             while self.saving and time.monotonic() < deadline:
@@ -141,7 +142,7 @@ class Outbox:
         producer, monitor = self._by_owner[owner], self._services.monitor
         end = producer.life.end
         assert end
-        monitor.count(_COUNTERS.get(end.phase, end.phase))
+        monitor.count(_COUNTER_FOR_PHASE.get(end.phase, end.phase))
         if producer.unsaved:
             monitor.count("unsaved")
         with self._lock:
@@ -153,8 +154,8 @@ class Outbox:
 
     def _tick(self) -> float | None:
         now, self._listening, was_listening = time.monotonic(), False, self._listening
-        # `_listening` is off during this look, so a new claim either is seen or schedules another tick.
-        self._listening = bool(self._by_owner or self._claiming) or now < self._listen_until
+        # A claim may begin during this check. It then finds `_listening` false, and schedules another tick.
+        self._listening = bool(self._claiming or self._by_owner) or now < self._listen_until
         if self._listener and self._listening != was_listening:
             self._listener.add(self._inbox, self) if self._listening else self._listener.remove(self._inbox)
         self._services.user_threads.retry_unstarted()
@@ -164,7 +165,7 @@ class Outbox:
         return now + _TICK if self._listening else None
 
     def _wind_down(self, time_left: float) -> None:
-        """Give sources up as late as lets every save finish before the server kills this process."""
+        """The server will soon kill this process. Stop each source as late as leaves time for its save."""
         running = [producer for producer in self.producers if not producer.life.end]
         if time_left > shutdown.SOURCES_MARGIN:
             running = [producer for producer in running if producer.claim.terms.has_on_end]
@@ -181,7 +182,7 @@ class Outbox:
 
     def _give_up_saves(self) -> None:
         for producer in self.saving:
-            if producer.handle(Event.SAVE_OVER):
+            if producer.handle(Event.SAVE_ENDED):
                 message = "Stream %r was not saved: its on_end had not returned at shutdown"
                 self._services.monitor.log(logging.ERROR, message, producer.keys.stream_id)
 

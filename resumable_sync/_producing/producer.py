@@ -35,7 +35,7 @@ from .link import CLOSED, SENDING, Link
 from .local import Backlogs, LocalFeed
 
 _UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and for a retry
-_WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua allows for it
+_WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua has it too
 _BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
 _OUTAGE_BYTES = 64 * 2**20  # in an outage it runs on, until the process holds this much
 
@@ -58,7 +58,7 @@ class Producer:
         self.feed = LocalFeed(keys, claim, services.options.max_stream_size, keeps_all=has_on_end)
         self.link = Link(claim, self.feed)
         self._services, self._client, self._backlogs = services, client, backlogs
-        self._text_waits = False  # a call of `send` is on its way, or the sender has yet to take the text
+        self._send_arranged = False  # so a new chunk need not arrange another
         self._yielded_at = time.monotonic()
         self._callbacks: dict[Effect, list[Callable[[], object]]] = {INTERRUPT: [], SAVE: [], SETTLE: []}
         self._changed = Condition(services.runtime)
@@ -83,7 +83,7 @@ class Producer:
         for chunk in chunks:
             self._yielded_at = now = time.monotonic()
             if getpid() != runtime.pid:
-                return False  # before the lock, which a thread of the parent process may have held
+                return False  # after a fork the lock may be held for ever, so return before taking it
             if type(chunk) is not str:
                 chunk = _plain(chunk)
             with lock:  # `stop` takes it too, so whatever a reader here is shown is also sent
@@ -92,11 +92,11 @@ class Producer:
                 tail = feed.tail
                 fits = not chunk or feed.add(chunk, link.stored)
             if not fits:
-                self._pass_size_limit()
+                self._fail_at_size_limit()
                 return False
             if chunk and feed.awaited:
                 feed.wake_soon(self._services.pacer, feed.woken_at)
-            if chunk and not self._text_waits:
+            if chunk and not self._send_arranged:
                 self._send_later(awaited=link.followed)
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
@@ -105,7 +105,7 @@ class Producer:
         return True
 
     def flush(self) -> None:
-        if self._text_waits and not self.link.failing_since:
+        if self._send_arranged and not self.link.failing_since:
             self._send_later(awaited=True)
 
     def has_room(self) -> bool:
@@ -121,25 +121,25 @@ class Producer:
         with self._lock:
             fits = self.life.end or self.feed.add_held(self.link.stored)
         if not fits:
-            self._pass_size_limit()
+            self._fail_at_size_limit()
         return self.handle(Event.FINISHED, end)
 
     def stop(self, phase: Phase, cause: BaseException | None = None) -> bool:
         """Take no more text, and interrupt the source. Returns False if the stream had ended before."""
         return self.handle(Event.STOPPED, End(phase, cause))
 
-    def pass_limit(self, detail: str) -> None:
+    def fail_at_limit(self, detail: str) -> None:
         if self.stop(Phase.FAILED, error := LimitExceeded(self.keys.stream_id, detail)):
             self._services.monitor.log(logging.ERROR, "Stream %r failed", error.stream_id, error=error)
 
     def notice(self, phase: Phase) -> None:
-        """Take word from another caller's script: of a follower, a cancel, a delete or a takeover."""
+        """Act on a notice that a follower came, or that the stream was cancelled, deleted or taken over."""
         if phase is Phase.STOPPING:
             self.stop(Phase.CANCELLED)
             return
         with self._lock:
             self.link.note_follower() if phase is Phase.RUNNING else self.link.close(phase)
-        self._follow_link()
+        self._act_on_link()
 
     def give_up(self) -> None:
         """Stop trying to store the end."""
@@ -159,11 +159,11 @@ class Producer:
             for effect in effects:
                 callbacks += self._callbacks.pop(effect, ())
             if SEND in effects:
-                self.link.send()
+                self.link.mark_due()
             if SETTLE in effects:
                 self.link.close(None)
                 for unused in self._callbacks.values():
-                    unused.clear()  # they refer back to this object
+                    unused.clear()  # they would keep this object in a reference cycle
         if SETTLE in effects:
             self._services.scheduler.cancel(self.keep_alive)
             self._services.scheduler.cancel(self.send)
@@ -176,11 +176,11 @@ class Producer:
         if END_READERS in effects and (end := life.end):
             self.feed.finish(end.phase, cause=end.cause, message=message_of(end.cause), unsaved=self.unsaved)
         if SEND in effects:
-            self._follow_link()
+            self._act_on_link()
         self._changed.notify()
         return life is not old
 
-    def when(self, effect: Effect, callback: Callable[[], object]) -> None:
+    def call_on(self, effect: Effect, callback: Callable[[], object]) -> None:
         """Have `callback` called at that effect, or now if it is past. It must not block."""
         with self._lock:
             if effect in self._callbacks:
@@ -188,7 +188,7 @@ class Producer:
         callback()
 
     def call_stop_callbacks(self) -> None:
-        """Make the source's waits end, though the stream goes on."""
+        """Run the `on_stop` callbacks without stopping the stream, as a task's time limit needs."""
         with self._lock:
             waiting = self._callbacks.get(INTERRUPT, [])
             callbacks, waiting[:] = waiting[:], []
@@ -199,15 +199,16 @@ class Producer:
         return self._changed.wait_for(lambda: isinstance(self.life, Settled) and self.feed.ending, timeout)
 
     def send(self) -> None:
-        self.link.send()  # no lock: text that was added before this is either taken already, or now due
+        with self._lock:
+            self.link.mark_due()
         self._client.submit(self, urgent=False)
 
     def renew(self) -> None:
         with self._lock:
-            self.link.renew()
+            self.link.mark_renewal_due()
             if self.life.end:  # Redis may have lost the seal
-                self.link.send()
-        self._follow_link()
+                self.link.mark_due()
+        self._act_on_link()
 
     def keep_alive(self) -> float | None:
         """Renew the lease, or try again after a failure, and look at the time limits. For the scheduler."""
@@ -215,7 +216,7 @@ class Producer:
         idle_timeout, failing_since = self.claim.terms.idle_timeout, self.link.failing_since
         self.renew()
         if idle_timeout and not life.end and now >= self._yielded_at + idle_timeout:
-            self.pass_limit(f"its source was silent for idle_timeout, {idle_timeout:g} seconds")
+            self.fail_at_limit(f"its source was silent for idle_timeout, {idle_timeout:g} seconds")
         elif isinstance(life, Saving) and now >= life.since + options.lease:
             self.handle(Event.SAVE_OVERDUE)
         elif (
@@ -244,7 +245,7 @@ class Producer:
         with self._lock:
             if not link.has_work:
                 return ()
-            self._text_waits &= link.state is not SENDING
+            self._send_arranged &= link.state is not SENDING
             self.script, runs, chunks = link.next_changes(self.life, always_publish=always_publish)
         if link.followed:
             services.pacer.count(chunks)
@@ -267,20 +268,20 @@ class Producer:
             self._changed.notify()
         if news:
             self.notice(news) if news is Phase.STOPPING else self.handle(Event.SEALED, news)
-        self._follow_link()
+        self._act_on_link()
 
     def fail(self, error: scripts.Unavailable) -> None:
         now = time.monotonic()
         with self._lock:
             self.link.failed(now)
-            self._text_waits = True  # until the retry
+            self._send_arranged = True  # so that new chunks cause no send before the retry
         if self.link.failing_since:
             if error.code != "TRYAGAIN":  # a slot that is moving is no outage
                 self._services.monitor.failing(self, error)
-            self._services.scheduler.call_at(next_multiple(now, self._slow_wait()), self.keep_alive)
+            self._services.scheduler.call_at(next_multiple(now, self._unfollowed_wait()), self.keep_alive)
             self.handle(Event.REDIS_FAILED)
 
-    def _follow_link(self) -> None:
+    def _act_on_link(self) -> None:
         """Tell the life how the link stands, and send what is due."""
         link = self.link
         if link.state is CLOSED:
@@ -294,23 +295,23 @@ class Producer:
             self._client.submit(self, urgent=link.state is not SENDING)
 
     def _send_later(self, *, awaited: bool) -> None:
-        services, self._text_waits = self._services, True
+        services, self._send_arranged = self._services, True
         if awaited and not self.link.stored:
             self.send()  # a first chunk never waits
         elif awaited and not services.options.batch_interval:
             services.pacer.pass_on(self.send)
         else:
-            wait = services.options.batch_interval or self._slow_wait()
+            wait = services.options.batch_interval or self._unfollowed_wait()
             services.scheduler.call_at(next_multiple(time.monotonic(), wait), self.send)
 
-    def _slow_wait(self) -> float:
+    def _unfollowed_wait(self) -> float:
         return min(_UNFOLLOWED_WAIT, self._services.options.lease / 8)
 
     def _segment_filled(self, may_wait: bool) -> None:
         self.feed.wake()
         self._note_backlog()
         if self.link.state is CLOSED and self._backlogs.total > _OUTAGE_BYTES:
-            self.link.drop_unsent()  # a slow reader here has had it from memory, as long as there was room
+            self.link.drop_unsent()  # it was kept only for slow readers here, and memory is now short
         if not self.link.failing_since:
             self.send()
         while may_wait and not self._changed.wait_for(self.has_room, 0.25):
@@ -322,8 +323,8 @@ class Producer:
             self._backlogs.note(self.feed, size)
         return size
 
-    def _pass_size_limit(self) -> None:
-        self.pass_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
+    def _fail_at_size_limit(self) -> None:
+        self.fail_at_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
 
 
 def _plain(chunk: object) -> str:

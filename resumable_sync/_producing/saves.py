@@ -9,7 +9,8 @@ from statistics import median
 from .._process.runtime import short_lock
 from .._process.services import Services
 
-_GUESSED_BUDGET, _GUESSED_TOTAL = 1, 20  # the seconds to allow for a call, and for all, before any is timed
+_GUESSED_BUDGET = 1  # the seconds assumed for a call, until one has been timed
+_GUESSED_TOTAL = 20  # with more seconds left than this, that guess stops no source
 _LEAST_BUDGET = 0.02
 
 Call = Callable[[], object]
@@ -43,13 +44,13 @@ class Saves:
             self._services.user_threads.spawn_soon(partial(self._run, call, now))
 
     def capacity(self, seconds: float, wanted: int) -> int:
-        """How many of the `wanted` calls can still be put off, if all are to finish within `seconds`."""
+        """How many of the `wanted` sources may run on, if their calls must all finish within `seconds`."""
         durations, began, now = list(self._durations), list(self._running.values()), time.monotonic()
         budget = max(2 * median(durations), _LEAST_BUDGET) if durations else _GUESSED_BUDGET
         fits = int(seconds / budget) * self._services.options.max_on_end_calls
         if durations or any(now > at + budget for at in began):
             return fits
-        # A guess must not cost many answers. So act on it late, and first have one call timed.
+        # No call has been timed, so the guess may stop sources needlessly. Stop just one, to time its call.
         return max(fits, wanted if began or seconds > _GUESSED_TOTAL else wanted - 1)
 
     def _run(self, call: Call, began: float) -> None:

@@ -27,7 +27,7 @@ class Withdrawals:
             self._services.scheduler.call_at(now + _RETRY_INTERVAL, self._send_all)
 
     def send_and_wait(self, stream_id: str) -> Phase:
-        """Returns what a reader of the withdrawn stream is told: REPLACED if the old one is back."""
+        """Send this id's withdrawals. Returns REPLACED if an earlier stream is back, else UNREACHABLE."""
         answer = None
         for change, (keys, _) in list(self._waiting.items()):
             if keys.stream_id == stream_id:

@@ -22,7 +22,7 @@ class StreamWriter(io.TextIOBase):
     dropped without that, or `close`, ends it as `LOST`.
     """
 
-    __slots__ = ("_closed", "_producer", "_services")  # which are quicker to reach on a file object
+    __slots__ = ("_closed", "_producer", "_services")  # on an io class, slots are faster
 
     encoding = "utf-8"
     errors = "strict"
@@ -87,7 +87,7 @@ class StreamWriter(io.TextIOBase):
 
     def release(self, timeout: Seconds = 3600) -> None:
         """Make the stream `PENDING` again for `timeout` seconds, for another attempt to take over."""
-        self._producer.finish(End(Phase.PENDING, span=seconds("timeout", timeout)))
+        self._producer.finish(End(Phase.PENDING, pending_for=seconds("timeout", timeout)))
         self._closed = True
         self._wait()
 

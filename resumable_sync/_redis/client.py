@@ -13,6 +13,7 @@ from .sender import Sender
 from .topology import Address, Topology
 
 _MOST_TRIES = 8
+_JUST_BACK = 2
 _RECONNECT_INTERVAL = 1
 _MISSING_INTERVAL = 60
 _REFRESH_INTERVAL = 0.2
@@ -42,13 +43,18 @@ class Client:
         self._senders: dict[tuple[Address, bool], Sender] = {}
         self._reconnected_at = self._refreshed_at = self._missed_at = -math.inf
         self._doubted = False
-        self._moved = False  # a sender may have come to another server than the listener is on
+        self._server_may_differ = False  # a sender may have come to another server than the listener is on
         self._refresher = Worker(services.shared_threads, "topology", self._refresh)
 
     @property
     def counts_listeners(self) -> bool:
         """Whether PUBLISH tells if anybody follows. Behind a cluster's one address it may not."""
         return self._topology is not None and self.by_slot == self.is_cluster
+
+    @property
+    def just_back(self) -> bool:
+        """Whether a connection broke a moment ago. Live producers may have yet to renew or restore."""
+        return time.monotonic() < self.failed_at + _JUST_BACK
 
     def locate(self, slot: int) -> Address:
         return self._topology.locate(slot) if self.is_cluster and self._topology else None
@@ -58,14 +64,14 @@ class Client:
         self._sender(address, job.script.bulky).submit(job, urgent)
 
     def note_missing_subscription(self, generation: int) -> None:
-        """It may be on a primary that was demoted. Some hosts count wrongly, so this acts only rarely."""
+        """The listener may be on an old primary. Some hosts count wrongly, so reconnect once a minute."""
         now = time.monotonic()
         if (
             generation == self.generation
             and self.counts_listeners
             and now > self._missed_at + _MISSING_INTERVAL
         ):
-            self._missed_at, self._moved = now, not self._reconnect()
+            self._missed_at, self._server_may_differ = now, not self._reconnect()
 
     def close(self) -> None:
         for sender in list(self._senders.values()):
@@ -79,11 +85,11 @@ class Client:
     def accept(self, command: Command, reply: list[Any], address: Address) -> list[Any] | Unavailable:
         """A script's own reply, without the two values that common.lua adds."""
         published, from_replica = reply.pop(), reply.pop()
-        self._moved |= bool(from_replica)
-        if from_replica and not command.route.tries:  # the second time, a replica is all that there is
+        self._server_may_differ |= bool(from_replica)
+        if from_replica and not command.route.tries:  # reconnect and retry once, and then accept a replica
             return Unavailable("READONLY the server is a replica")
-        if self._moved and not from_replica and self._reconnect():
-            self._moved = False
+        if self._server_may_differ and not from_replica and self._reconnect():
+            self._server_may_differ = False
         if published:
             self.on_published(published)
         monitor = self._services.monitor
@@ -100,9 +106,9 @@ class Client:
             if code in ("MOVED", "ASK") and self._topology:
                 address = self._topology.redirect(str(error).split(" ")[2], origin)
                 if code == "MOVED":
-                    self.doubt_topology()
+                    self.request_topology_refresh()
             elif "READONLY" in str(error) and not tries:  # another server may have taken its address
-                self._moved = not self.is_cluster
+                self._server_may_differ = not self.is_cluster
                 self._reconnect()
             elif code != "TRYAGAIN" and "slot" in str(error).lower() and not self.is_cluster and not tries:
                 self.by_slot = True  # a cluster behind one address
@@ -125,16 +131,16 @@ class Client:
         self.note_broken_connection()
 
     def note_broken_connection(self, *, of_sender: bool = False) -> None:
-        self._moved |= of_sender and not self.is_cluster
+        self._server_may_differ |= of_sender and not self.is_cluster
         self.failed_at = time.monotonic()
-        self.doubt_topology()
+        self.request_topology_refresh()
 
     def note_idle(self, address: Address) -> None:
         if self.is_cluster:  # the node may have left for good
             self._services.monitor.idle(address)
             self._services.monitor.idle((address, "writes"))
 
-    def doubt_topology(self) -> None:
+    def request_topology_refresh(self) -> None:
         if self.is_cluster or self.must_poll:
             self._doubted = True
             self._refresher.wake()

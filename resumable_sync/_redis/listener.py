@@ -77,8 +77,8 @@ class ServerListener:
 class _Subscriber:
     """One server's PubSub, and the thread that reads it.
 
-    Any thread may `queue` and `flush`: a read cannot be woken through redis-py's public names, so commands
-    are written beside it. After any error the PubSub is replaced.
+    Any thread may `queue` and `flush`: redis-py cannot interrupt a read, so they write their commands
+    while this one reads. After any error the PubSub is replaced.
     """
 
     def __init__(self, listener: ServerListener, address: Address) -> None:
@@ -190,7 +190,7 @@ class _Subscriber:
                 raise self._write_error
             if moved:
                 moved = False
-                client.doubt_topology()
+                client.request_topology_refresh()
                 self._place(self._unconfirmed)
             # redis-py's health check never asks for its PONG, and a half-open connection is silent for ever.
             if pinged and now > heard + options.io_timeout:

@@ -23,7 +23,8 @@ class Script:
 
 
 APPEND = Script("append", shared=True)
-RENEW = Script("append", shared=True)  # sent apart, since it gets past a full Redis, and text must not
+# A full Redis lets a script write once a renewal in it has. So renewals never share a script with text.
+RENEW = Script("append", shared=True)
 CLAIM = Script("claim", shared=True)
 STATUS = Script("status", shared=True)
 CANCEL = Script("cancel")

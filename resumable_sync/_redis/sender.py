@@ -18,7 +18,7 @@ _NEAR = 0.01  # for a round trip
 _NEAR_ROUND_CALLS = 16
 _CROWD_OF_CALLS = 128
 _COMMAND_BYTES = 480_000
-_COMMAND_RUN_BYTES = _COMMAND_BYTES // 256  # a run counts as more there, since a script blocks Redis
+_COMMAND_RUN_BYTES = _COMMAND_BYTES // 256  # a script blocks Redis, so it gets at most 256 runs
 _TICK = 0.25
 _LINGER = 5
 
@@ -77,7 +77,7 @@ class Sender:
             return 0
         if now < self._busy_at + _LINGER and not self._closing:
             return now + _TICK if client.must_poll else self._busy_at + _LINGER
-        if self._closing or client.must_poll:  # nobody would notice that the master has changed
+        if self._closing or client.must_poll:  # while idle, nothing asks Sentinel for the master
             self._connection.close()
         self._closing = False
         client.note_idle(self._address)
@@ -92,7 +92,7 @@ class Sender:
                 self._exchange(groups)
         except Unavailable as error:
             failure = error
-            # Whoever queued meanwhile shares the verdict, or a crowd would wait out a timeout each.
+            # Fail the queued jobs too, or each later round would wait for its own timeout.
             self._take(groups, everything=True)
             self._client.note_failure(self._address, error)
         finally:  # also after an exception of our own, no job may be left waiting

@@ -239,7 +239,7 @@ class Store:
         for line in published.split(b"\n"):
             audience, message, inbox = line.split(b"\t")
             (self.tell_readers if audience == b"readers" else self.tell_owner)(message)
-            if inbox:  # a failure is left to the owner's next renewal, which finds the same out
+            if inbox:  # the script could not publish it; if this fails too, the next renewal tells the owner
                 keys = Keys("", inbox, inbox, key_slot(inbox))
                 self.client.submit(Request(scripts.NOTIFY, keys, (message,), lambda answer: None))
 

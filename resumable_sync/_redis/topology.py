@@ -46,7 +46,7 @@ class Topology:
             "health_check_interval": 0,
             "retry_on_timeout": False,
             "retry_on_error": [],
-            # With no error to act on, a PubSub also does not reconnect behind our back.
+            # A PubSub would reconnect without telling us. With no supported errors, it raises instead.
             "retry": driver.retry.Retry(driver.backoff.NoBackoff(), 0, supported_errors=()),
         }
         if provider := self._settings.get("credential_provider"):
@@ -114,7 +114,7 @@ class SentinelTopology(Topology):
 
 
 class _Sentinel:
-    """Answers redis-py's question from another command, which names a new master once it is promoted."""
+    """Answers `sentinel_masters` with GET-MASTER-ADDR-BY-NAME, which names a new master sooner."""
 
     def __init__(self, pool: Any, timeouts: dict[str, float], service: str) -> None:
         topology = Topology(pool, timeouts)

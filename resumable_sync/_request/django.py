@@ -47,8 +47,8 @@ def _serving(request: Any, refused: list[Gate], *, is_view: bool) -> Iterator[Vi
         refused += view.leave()
 
 
-def _watched(function: Any, *, is_view: bool) -> Any:
-    """`function` is a view, or the handler's way through all the middleware to that view."""
+def _in_view(function: Any, *, is_view: bool) -> Any:
+    """`function` is a view, or `get_response`, which runs the middleware and the view."""
 
     def noted(view: View, response: Any) -> Any:
         view.note(failed=getattr(response, "status_code", 200) >= 400, answered=not is_view)
@@ -80,18 +80,18 @@ def _wrap_handler(base: Any) -> None:
 
     @wraps(get)
     def get_response(handler: Any, request: Any) -> Any:
-        return _watched(partial(get, handler), is_view=False)(request)
+        return _in_view(partial(get, handler), is_view=False)(request)
 
     @wraps(get_async)
     async def get_response_async(handler: Any, request: Any) -> Any:
-        return await _watched(partial(get_async, handler), is_view=False)(request)
+        return await _in_view(partial(get_async, handler), is_view=False)(request)
 
     @wraps(make_atomic)
     def make_view_atomic(handler: Any, view: Any) -> Any:
-        return _watched(make_atomic(handler, view), is_view=True)
+        return _in_view(make_atomic(handler, view), is_view=True)
 
     base.get_response, base.get_response_async = get_response, get_response_async
-    # A first request imports the views, and so this module, too late for the other two but in time for this.
+    # A first request may import this module from inside `get_response`. Only this wrapper applies to it.
     base.make_view_atomic = make_view_atomic
 
 
@@ -115,7 +115,7 @@ class _Django:
         ]
         self._in_transaction = [each for each in opened if each.in_atomic_block]
         self.request = (view := current_view.get()) and view.request
-        # The body has been read already, or is not to be read.
+        # Cache the body for the source. If it is consumed, too large or unreadable, go on without it.
         with suppress(RawPostDataException, RequestDataTooBig, UnreadablePostError, ValueError):
             if self.request and int(self.request.META.get("CONTENT_LENGTH") or 0) <= KEPT_BYTES:
                 self.request.body  # noqa: B018 (it is cached)
@@ -128,7 +128,7 @@ class _Django:
 
     def watch_transactions(self, gate: Gate) -> None:
         while self._in_transaction:
-            _watch(self._in_transaction.pop(), gate)
+            _decide_at_commit(self._in_transaction.pop(), gate)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -162,7 +162,7 @@ class _Django:
             got_request_exception.send(sender=None, request=self.request)
 
 
-def _watch(connection: Any, gate: Gate) -> None:
+def _decide_at_commit(connection: Any, gate: Gate) -> None:
     """Django has no hook for a rollback, but it then drops the commit's callbacks without calling them."""
 
     def committed() -> None:

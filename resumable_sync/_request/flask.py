@@ -22,8 +22,8 @@ def view_of_request() -> View | None:
     return request.environ.get(_KEY) if has_request_context() else None
 
 
-def _as_one_request(wsgi_method: Any) -> Any:
-    """It returns after the teardown functions, where some apps commit. No signal comes that late."""
+def _noting_outcome(wsgi_method: Any) -> Any:
+    """Some apps commit in a teardown function, after every signal. So wrap a method that returns later."""
 
     @wraps(wsgi_method)
     def serve(app: Flask, environ: Any, start_response: Any) -> Any:
@@ -60,12 +60,13 @@ def _as_a_failure(handle: Any) -> Any:
 
 @request_started.connect
 def _note_view(app: Flask, **_: object) -> None:
-    if not (request.url_rule and request.url_rule.websocket):  # whose handler returns when the socket closes
+    # A WebSocket's handler returns only when the socket closes, so its sources must not wait for it.
+    if not (request.url_rule and request.url_rule.websocket):
         request.environ[_KEY] = _serving.get()
 
 
 # Middleware that was set up before this import has kept the old `wsgi_app`, so `__call__` is wrapped too.
-Flask.wsgi_app, Flask.__call__ = map(_as_one_request, (Flask.wsgi_app, Flask.__call__))  # type: ignore[method-assign]
+Flask.wsgi_app, Flask.__call__ = map(_noting_outcome, (Flask.wsgi_app, Flask.__call__))  # type: ignore[method-assign]
 Flask.handle_user_exception = _as_a_failure(Flask.handle_user_exception)  # type: ignore[method-assign]
 
 
@@ -83,10 +84,9 @@ class _Flask:
         self._g = _shareable(self._callers_g, unless_it_has=("close", "rollback"))
         if view and has_request_context():
             _keep_body()
-            view.on_success.append(self._copy_g_again)
 
-    def _copy_g_again(self) -> None:
-        """After the teardown, whatever is left on `g` is meant to be used, but for a database session."""
+    def copy_g_again(self) -> None:
+        """The teardown has removed what it closes, so copy all that is left except database sessions."""
         self._g = _shareable(self._callers_g, unless_it_has=("rollback",))
 
     @contextmanager

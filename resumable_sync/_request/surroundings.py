@@ -11,7 +11,7 @@ from typing import Any
 
 from .._process.monitor import logger
 from .._process.runtime import Runtime
-from .view import Gate, View, closed_gates, current_view
+from .view import Gate, View, current_view, unopened_gates
 
 _FRAMEWORKS = {"flask": "flask.app", "django": "django.db.transaction"}
 
@@ -28,14 +28,26 @@ def _our_module(name: str) -> Any:
     return import_module(f"{__package__}.{name}")
 
 
+def watch_frameworks() -> None:
+    for name in _FRAMEWORKS:
+        framework(name)
+
+
 def running_view() -> View | None:
     view = current_view.get() or ((flask := framework("flask")) and flask.view_of_request())
     return view if view and not view.over else None
 
 
-def note_look(stream: bytes) -> None:
-    if gate := closed_gates.get(stream):
+def note_poll(stream: bytes) -> None:
+    """A view that polls its own stream would poll for ever, so tell the stream's gate."""
+    if gate := unopened_gates.get(stream):
         gate.note_reader(running_view(), waits=False)
+
+
+def wait_for_withdrawal(stream: bytes) -> None:
+    """A transaction that is tried again must not meet the claim of its first try."""
+    if (gate := unopened_gates.get(stream)) and gate.opened is False:
+        gate.wait_until_withdrawn()
 
 
 class Surroundings:
@@ -46,7 +58,8 @@ class Surroundings:
         flask, django = framework("flask"), framework("django")
         self._view = view = running_view() if flask or django else None
         self._django = django and django.capture()
-        self._frameworks = list(filter(None, (flask and flask.capture(view), self._django)))
+        self._flask = flask and flask.capture(view)
+        self._frameworks = list(filter(None, (self._flask, self._django)))
         self._scopes: list[Scope] = []
         self._variables = contextvars.copy_context()
         if view:  # a stream that the source starts must not wait for this view, but has the same request
@@ -64,7 +77,7 @@ class Surroundings:
             if self._django:
                 self._django.watch_transactions(self.gate)
             if self._view:
-                self._view.hold(self.gate)
+                self._view.hold(self.gate, self._flask and self._flask.copy_g_again)
 
     def note_withdrawn(self) -> None:
         if self.gate:

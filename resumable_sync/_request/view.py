@@ -4,14 +4,15 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakValueDictionary
 
 from .._process.runtime import Condition, Runtime, short_lock
 
-_PATIENCE = 2  # for a caller that may be the view, waiting in a way that cannot be seen
+_PATIENCE = 2  # seconds of polling, or of reading outside any request, after which a gate opens
 
 current_view: ContextVar["View | None"] = ContextVar("resumable_sync.view", default=None)
-closed_gates: WeakValueDictionary[bytes, "Gate"] = WeakValueDictionary()  # by the stream's key
+unopened_gates: dict[
+    bytes, "Gate"
+] = {}  # by the stream's key, until each has opened or its claim is withdrawn
 
 
 class View:
@@ -20,7 +21,7 @@ class View:
     def __init__(self, request: Any = None, *, over: bool = False) -> None:
         self.request = request  # Django's; Flask has a context variable of its own
         self.over = over
-        self.on_success: list[Callable[[], object]] = []  # called before the sources begin
+        self._on_success: list[Callable[[], object]] = []  # called before the sources begin
         self._gates: list[Gate] = []
         self._calls = 0
         self._failed = self._answered = False
@@ -31,8 +32,14 @@ class View:
             self._calls += 1
 
     def note(self, *, failed: bool, answered: bool = False) -> None:
-        """`answered` means that the response is made, so no middleware is left to commit anything."""
-        self._failed, self._answered = self._failed or failed, self._answered or answered
+        """A failure refuses the gates so far. An error handler may yet start a stream, and answer well.
+
+        With `answered`, all middleware has run, so the gates need not wait for a transaction of its.
+        """
+        self._failed = failed or (self._failed and not answered)
+        self._answered |= answered
+        for gate in list(self._gates) if failed else ():
+            gate.decide(False)
 
     def leave(self) -> list["Gate"]:
         """The last call to leave decides the gates. Returns those that were refused."""
@@ -40,8 +47,8 @@ class View:
             self._calls -= 1
             if self._calls:
                 return []
-            self.over, self.request = True, None  # a thread or a task may keep this object for long
-            gates, callbacks, self._gates, self.on_success = self._gates, self.on_success, [], []
+            self.over, self.request = True, None  # a copied context may keep this object alive
+            gates, callbacks, self._gates, self._on_success = self._gates, self._on_success, [], []
         try:
             for callback in () if self._failed else callbacks:
                 callback()
@@ -50,9 +57,10 @@ class View:
                 self._decide(gate)
         return [gate for gate in gates if gate.opened is False]
 
-    def hold(self, gate: "Gate") -> None:
+    def hold(self, gate: "Gate", on_success: Callable[[], object] | None) -> None:
         with self._lock:
             if not self.over:
+                self._on_success += [on_success] if on_success else []
                 return self._gates.append(gate)
         self._decide(gate)  # the view ended while one of its threads made the claim
 
@@ -69,17 +77,17 @@ class Gate:
     def __init__(self, runtime: Runtime, stream: bytes, view: View | None, transactions: int) -> None:
         self.opened: bool | None = None  # False once it is refused
         self._stream, self._view = stream, view
-        self._awaited = transactions + bool(view)
+        self._successes_needed = transactions + bool(view)
         self._first_look = 0.0
         self._withdrawn = False
         self._changed = Condition(runtime)
         self._lock = short_lock()
-        closed_gates[stream] = self
+        unopened_gates[stream] = self
 
     def note_success(self) -> None:
         with self._lock:
-            self._awaited -= 1
-        if not self._awaited:
+            self._successes_needed -= 1
+        if not self._successes_needed:
             self.decide(True)
 
     def decide(self, opened: bool) -> None:
@@ -87,7 +95,8 @@ class Gate:
         with self._lock:
             if self.opened is None:
                 self.opened = opened
-                closed_gates.pop(self._stream, None)
+        if self.opened:
+            self._forget()
         self._changed.notify()
 
     def note_reader(self, view: View | None, *, waits: bool) -> bool:
@@ -98,7 +107,7 @@ class Gate:
         """
         if view is self._view or view is None:
             self._first_look = self._first_look or time.monotonic()
-            if (waits and view is self._view) or time.monotonic() > self._first_look + _PATIENCE:
+            if (waits and view) or time.monotonic() > self._first_look + _PATIENCE:
                 self.decide(True)
         return self.opened is None
 
@@ -110,8 +119,13 @@ class Gate:
 
     def note_withdrawn(self) -> None:
         self._withdrawn = True
+        self._forget()
         self._changed.notify()
 
     def wait_until_withdrawn(self) -> None:
         """A client that is told of the failure may try the id again at once."""
         self._changed.wait_for(lambda: self._withdrawn, 5)
+
+    def _forget(self) -> None:
+        if unopened_gates.get(self._stream) is self:  # the id may have been deleted and started again
+            unopened_gates.pop(self._stream, None)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn, Self
+from typing import NamedTuple, NoReturn, Self
 
 from .._errors import (
     BackendUnavailable,
@@ -16,9 +16,18 @@ from .._errors import (
 from .._following.follower import Follower
 from .._process.monitor import logger
 from .._states import StreamState
-from ._formats import Encoder, End
+from . import _held
+from ._formats import Encoder, End, come_back
 
 _STATES: dict[type, StreamState] = {StreamFailed: StreamState.FAILED, StreamCancelled: StreamState.CANCELLED}
+_POLL_MILLISECONDS = 250
+
+
+class Settings(NamedTuple):
+    encoder: type[Encoder]
+    heartbeat: float | None
+    render: Callable[[str], object] | None
+    reconnects: bool  # the client comes back if the response closes without an end
 
 
 class Body:
@@ -28,23 +37,25 @@ class Body:
         self,
         follower: Follower,
         reopen: Callable[[], Follower],
-        encoder_class: type[Encoder],
-        heartbeat: float | None,
+        settings: Settings,
+        opening: str,
         *,
         reset: bool,
-        render: Callable[[str], object] | None,
     ) -> None:
         self.on_handover: list[Callable[[], object]] = []  # run once, when the server takes the response
         self._reopen = reopen
-        self._render = render
-        self._encoder_class = encoder_class
-        self._heartbeat = heartbeat if encoder_class.heartbeat else None
+        self._render, self._encoder_class, self._reconnects = (
+            settings.render,
+            settings.encoder,
+            settings.reconnects,
+        )
+        self._heartbeat = settings.heartbeat if settings.encoder.heartbeat else None
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
         self._closed = False
         self._follow(follower)
         # Servers send the headers with the first item, so there is one before the first chunk.
-        self._opening: str | None = (
-            self._encoder.reset(self._follower.state.life) if reset else encoder_class.heartbeat
+        self._opening: str | None = opening + (
+            self._encoder.reset(follower.state.life) if reset else settings.encoder.heartbeat
         )
 
     def __iter__(self) -> Self:
@@ -53,10 +64,9 @@ class Body:
     def __next__(self) -> bytes:
         text = self._opening
         if text is None:
-            state = self._follower.state
             try:
                 chunks = self._pull(self._heartbeat)
-                text = (chunks and self._encode(chunks, state.life, state.offset)) or self._no_text(chunks)
+                text = (chunks and self._encode(chunks)) or self._no_text(chunks)
             except ResumableStreamError as error:
                 text = self._interrupt(error)
         else:
@@ -67,7 +77,27 @@ class Body:
     def close(self) -> None:
         self._closed, self._opening = True, None
         self._follower.close()
+        _held.release(self)
         self._hand_over()
+
+    def give_way(self) -> None:
+        """Send what is ready, tell the client to come back, and close. Any thread may call it."""
+        self._follower.stop_waiting()
+
+    def on_stopping(self, *, out_of_time: bool) -> None:
+        if out_of_time or (self._reconnects and not self._follower.is_local):
+            self.give_way()
+
+    def has_text(self) -> bool:
+        """For a stream that has ended, before the first item: whether any text is left to send."""
+        text = ""
+        try:
+            while not text and (chunks := self._pull(0)):
+                text = self._encode(chunks)
+        except ResumableStreamError:
+            return False
+        self._opening = f"{self._opening}{text}"
+        return bool(text)
 
     def _hand_over(self) -> None:
         while self.on_handover:
@@ -77,14 +107,22 @@ class Body:
         self._follower = follower
         self._pull: Callable[[float | None], list[str] | None] = follower.pull
         self._encoder = self._encoder_class()
+        self._start, self._has_sent = follower.state.position, False
 
-    def _encode(self, chunks: list[str], life: str, end: int) -> str:
-        if not self._render:
-            return self._encoder.chunks(chunks, life, end)
+    def _encode(self, chunks: list[str]) -> str:
+        state = self._follower.state
+        if self._render:
+            text = self._rendered(self._render, chunks, state.life, state.offset)
+        else:
+            text = self._encoder.chunks(chunks, state.life, state.offset)
+        self._has_sent = self._has_sent or "\nid: " in text
+        return text
+
+    def _rendered(self, render: Callable[[str], object], chunks: list[str], life: str, end: int) -> str:
         offset, out = end - sum(map(len, chunks)), []
         for chunk in chunks:
             try:
-                if not isinstance(text := self._render(chunk), str):
+                if not isinstance(text := render(chunk), str):
                     raise TypeError(f"render must return a str, not {type(text).__name__}")
             except Exception:  # it ends this response after the chunks before it, and leaves the stream alone
                 logger.exception("render failed for stream %r", stream_id := self._follower.keys.stream_id)
@@ -97,18 +135,24 @@ class Body:
 
     def _no_text(self, chunks: list[str] | None) -> str:
         """What to send after a pull that gave nothing to send."""
-        follower = self._follower
         while chunks:  # half an event is held back, and is no sign of life for the client
             chunks = self._pull(self._heartbeat and max(self._beat_at - time.monotonic(), 0))
-            if chunks and (text := self._encode(chunks, follower.state.life, follower.state.offset)):
+            if chunks and (text := self._encode(chunks)):
                 return text
-        if chunks is not None:
+        if chunks is not None and self._follower.waits:
             self._beat_at = time.monotonic() + (self._heartbeat or 0)
             return self._encoder.heartbeat
         if self._closed:  # which is no ending of the stream's
             raise StopIteration
-        state = follower.state
-        text = self._encoder.end(End(StreamState.DONE, None, state.unsaved), state.life, state.offset) or ""
+        state = self._follower.state
+        if chunks is None:
+            text = (
+                self._encoder.end(End(StreamState.DONE, None, state.unsaved), state.life, state.offset) or ""
+            )
+        elif self._reconnects:
+            text = come_back(_POLL_MILLISECONDS, None if self._has_sent else self._start)
+        else:
+            raise BackendUnavailable(self._follower.keys.stream_id, "this worker is stopping")
         self.close()
         if not text:
             raise StopIteration
@@ -119,7 +163,10 @@ class Body:
             raise StopIteration
         if isinstance(error, StreamRestarted) and self._encoder.event_source:
             try:
+                waits = self._follower.waits
                 self._follow(self._reopen())
+                if not waits:
+                    self.give_way()
                 return self._encoder.reset(self._follower.state.life)
             except StreamNotFound:
                 error = StreamCancelled(error.stream_id)
@@ -131,7 +178,10 @@ class Body:
             state, message = self._follower.state, getattr(error, "message", None)
             offset = error.offset if isinstance(error, StreamFailed) else state.offset
             end = End(_STATES.get(type(error), StreamState.LOST), message, state.unsaved)
-            text = self._encoder.end(end, state.life, offset)
+            # The text may yet go on, and then a half event that was dropped here must be sent whole.
+            text = self._encoder.end(
+                end, state.life, offset - (0 if self._render else self._encoder.held_back)
+            )
         self.close()
         if text is None:
             raise error  # the server drops the connection, and the client sees that the text is cut

@@ -1,10 +1,12 @@
 """How chunks and endings look on the wire. No I/O."""
 
 import json
+import random
 import re
 from json.encoder import encode_basestring_ascii
 from typing import ClassVar, Literal, NamedTuple
 
+from .._following.positions import Position
 from .._states import StreamState
 
 Format = Literal["events", "json", "framed", "ai-sdk", "openai", "ag-ui", "raw"]
@@ -30,6 +32,12 @@ def sse(data: object, *, event: str | None = None) -> str:
     )
 
 
+def come_back(milliseconds: int, position: Position | None) -> str:
+    """The last lines for a client that is to ask again. With some jitter, so that clients spread out."""
+    retry = f"retry: {round(milliseconds * random.uniform(0.8, 1.2))}\n"
+    return f"{retry}id: {position.cursor}\n\n" if position and position != Position() else f"{retry}\n"
+
+
 class End(NamedTuple):
     state: StreamState
     message: str | None = None  # of a PublicError
@@ -50,6 +58,11 @@ class Encoder:
     has_lines = True  # it can start at any line
     names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
+
+    @property
+    def held_back(self) -> int:
+        """How many characters it has been given and has not sent."""
+        return 0
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         """`end` is the offset after the last chunk."""
@@ -96,6 +109,10 @@ class _Framed(Encoder):
     def __init__(self) -> None:
         self._held: list[str] = []
         self._edge = ""  # the end of what is held, where a blank line may have begun
+
+    @property
+    def held_back(self) -> int:
+        return sum(map(len, self._held)) + len(self._edge)
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         new = "".join(chunks)
@@ -204,7 +221,7 @@ class _Raw(Encoder):
         return None
 
 
-_ENCODERS = {
+ENCODERS = {
     "events": Encoder,
     "json": _Json,
     "framed": _Framed,
@@ -215,8 +232,8 @@ _ENCODERS = {
 }
 
 
-def encoder_class(format: object) -> type[Encoder]:
-    name = format.strip().lower() if isinstance(format, str) else None
-    if name not in _ENCODERS:
-        raise ValueError(f"format must be one of {', '.join(_ENCODERS)}, not {format!r}")
-    return _ENCODERS[name]
+def format_name(format: object) -> str:
+    name = format.strip().lower() if isinstance(format, str) else ""
+    if name not in ENCODERS:
+        raise ValueError(f"format must be one of {', '.join(ENCODERS)}, not {format!r}")
+    return name

@@ -1,13 +1,15 @@
-"""Where a request asks to start."""
+"""What a request asks for: where to start, and whether to poll."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
 from .._following.positions import Position, Utf16Offset, position_of
+from .._options import count
 from ._formats import END_MARK
 
-_PARAMETERS = ("lastEventId", "resumeAt", "textId")
+_PARAMETERS = ("lastEventId", "resumeAt", "textId", "poll", "describe")
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 class Start(NamedTuple):
@@ -21,11 +23,23 @@ class Start(NamedTuple):
         return self.from_event or self.position != Position()
 
 
-def start_of(environ: Mapping[str, Any], *, countable: bool, rendered: bool) -> Start:
-    """Raises a ValueError that is fit to show to the client: it repeats nothing of the request."""
+def parameters_of(environ: Mapping[str, Any]) -> dict[str, str]:
     query = environ.get("QUERY_STRING", "")
-    parameters = parse_qs(query) if any(name in query for name in _PARAMETERS) else {}
-    from_query, resume_at, text_id = (parameters.get(name, [""])[-1].strip() for name in _PARAMETERS)
+    found = parse_qs(query) if any(name in query for name in _PARAMETERS) else {}
+    return {name: found[name][-1].strip() if name in found else "" for name in _PARAMETERS}
+
+
+def asks_to_poll(parameters: Mapping[str, str]) -> bool:
+    if (value := parameters["poll"].lower()) not in _YES + _NO:
+        raise ValueError("poll must be 1 or 0.")
+    return value in _YES
+
+
+def start_of(
+    environ: Mapping[str, Any], parameters: Mapping[str, str], *, countable: bool, rendered: bool
+) -> Start:
+    """Raises a ValueError that is fit to show to the client: it repeats nothing of the request."""
+    from_query, resume_at, text_id = parameters["lastEventId"], parameters["resumeAt"], parameters["textId"]
 
     if event_id := environ.get("HTTP_LAST_EVENT_ID", "").strip() or from_query:
         cursor = event_id.lower().removesuffix(END_MARK)
@@ -36,7 +50,7 @@ def start_of(environ: Mapping[str, Any], *, countable: bool, rendered: bool) -> 
         return Start(position, from_event=True, after_end=len(cursor) < len(event_id))
 
     try:
-        offset = Utf16Offset(resume_at or 0)
+        offset = Utf16Offset(count("resumeAt", resume_at or 0, least=0))
     except ValueError:
         raise ValueError("resumeAt must be a whole number, 0 or more.") from None
     if resume_at and rendered:

@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,13 +18,15 @@ from .._errors import BackendUnavailable, LimitExceeded, StreamExpired, StreamNo
 from .._following.follower import Follower
 from .._following.positions import Position, last_lines_of
 from .._options import Seconds, StreamId, blocking_function, checked_id, seconds
-from .._process import shutdown
+from .._process import servers, shutdown
 from .._process.monitor import logger
 from .._producing.forms import Source, StreamOptionArguments, StreamOptions, check_source, discard
 from .._redis.keys import Keys
-from ._body import Body
-from ._formats import Encoder, Format, encoder_class
-from ._request import Start, start_of
+from .._states import Phase
+from . import _held
+from ._body import Body, Settings
+from ._formats import ENCODERS, Format, come_back, format_name
+from ._request import Start, asks_to_poll, parameters_of, start_of
 
 _HEADERS = {
     "Cache-Control": "no-cache, no-store, no-transform",
@@ -77,10 +80,11 @@ def respond(
     `render` maps each chunk, for this response only. `last_lines` is where a request with no position starts.
     Trouble with a stream or Redis becomes a status. A wrong argument raises `TypeError` or `ValueError`.
     """
-    encoder, extra_headers = encoder_class(format), _checked(headers or {})
-    if last_lines is not None and not encoder.has_lines:
+    name, extra_headers = format_name(format), _checked(headers or {})
+    if last_lines is not None and not ENCODERS[name].has_lines:
         raise ValueError(f"last_lines would start inside an event of the {format!r} format")
-    settings = _Settings(
+    arguments = _Arguments(
+        name,
         None if heartbeat is None else seconds("heartbeat", heartbeat),
         # The server reads the response after the view is over, and `render` may need the view's app.
         None
@@ -94,7 +98,7 @@ def respond(
     if environ.get("SERVER_SOFTWARE", "").startswith(_DEVELOPMENT_SERVERS):
         shutdown.be_impatient()
 
-    exchange = _Exchange(context, environ, encoder, settings, make_stream)
+    exchange = _Exchange(context, environ, arguments, make_stream)
     try:
         response = exchange.answer(stream_id)
     finally:
@@ -107,7 +111,8 @@ def respond(
     return response
 
 
-class _Settings(NamedTuple):
+class _Arguments(NamedTuple):
+    format: str
     heartbeat: float | None
     render: Callable[[str], object] | None
     last_lines: int | None
@@ -121,99 +126,128 @@ class _Exchange:
         self,
         context: ResumableStreamContext,
         environ: Mapping[str, Any],
-        encoder: type[Encoder],
-        settings: _Settings,
+        arguments: _Arguments,
         source: Source | None,
     ) -> None:
         self.method = environ.get("REQUEST_METHOD", "GET").upper()
         self.unused_source = source
         self._context = context
         self._environ = environ
-        self._encoder = encoder
-        self._settings = settings
+        self._parameters = parameters_of(environ)
+        self._arguments = arguments
+        self._encoder = ENCODERS[arguments.format]
+        accepts_events = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
+        self._reconnects = self._encoder.event_source and self.method == "GET" and accepts_events
 
     def answer(self, stream_id: StreamId | None) -> StreamResponse:
+        countable, rendered = self._encoder.countable, bool(self._arguments.render)
         try:
-            start = start_of(
-                self._environ, countable=self._encoder.countable, rendered=bool(self._settings.render)
-            )
+            start = start_of(self._environ, self._parameters, countable=countable, rendered=rendered)
+            poll = asks_to_poll(self._parameters)
         except ValueError as error:
             return _plain(400, str(error))
-        if start.after_end or self.method == "OPTIONS":
+        if self.method == "OPTIONS":
             return _plain(204)
         if stream_id is None:
-            return self._missing(404, "There is no such stream.")
+            return self._missing(start, 404, "There is no such stream.")
         starts = self.unused_source is not None and not start.resumes
         try:
             stream_id = checked_id(stream_id)
         except ValueError as error:  # ids come from URLs, so this is the client's mistake
-            return _plain(400, f"{error}.") if starts else self._missing(404, "There is no such stream.")
+            return (
+                _plain(400, f"{error}.") if starts else self._missing(start, 404, "There is no such stream.")
+            )
 
+        engine = engine_of(self._context)
         try:
-            return self._stream(stream_id, start)
+            return self._stream(engine, engine.keys(stream_id), start, poll)
         except StreamNotFound:
             if starts and self.method == "HEAD":
                 return self._streaming([])
-            return self._missing(404, "There is no such stream.")
+            if self._reconnects and engine.store.client.just_back:
+                return self._unavailable(start)
+            return self._missing(start, 404, "There is no such stream.")
         except StreamExpired:
-            return self._missing(410, "The stream's text is gone.")
+            return self._missing(start, 410, "The stream's text is gone.")
         except StreamRestarted:
             return _plain(409, "The stream's text was replaced; start again from the beginning.")
         except (BackendUnavailable, LimitExceeded) as error:
-            logger.log(
-                logging.WARNING if isinstance(error, LimitExceeded) else logging.INFO,
-                "Refused a request: %s",
-                error,
-            )
-            return self._unavailable()
+            level = logging.WARNING if isinstance(error, LimitExceeded) else logging.INFO
+            logger.log(level, "Refused a request: %s", error)
+            return self._unavailable(start)
 
-    def _stream(self, stream_id: str, start: Start) -> StreamResponse:
-        engine = engine_of(self._context)
-        keys = engine.keys(stream_id)
-        reopen = partial(engine.follow, keys, Position())
+    def _stream(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> StreamResponse:
+        limit = self._limit(engine, poll)
+        poll = not _held.has_room(limit)
+        reopen = partial(engine.follow, keys, Position(), poll=poll)
         try:
-            follower, reset = self._open(engine, keys, start), False
+            follower, reset = self._open(engine, keys, start, poll), False
         except StreamRestarted:
             if not (start.from_event and self._encoder.event_source):
                 raise
             follower, reset = reopen(), True
-        response = self._streaming(
-            Body(
-                follower,
-                reopen,
-                self._encoder,
-                self._settings.heartbeat,
-                reset=reset,
-                render=self._settings.render,
-            )
-        )
+        phase = follower.page.phase if follower.page else Phase.RUNNING
+        arguments = self._arguments
+        settings = Settings(self._encoder, arguments.heartbeat, arguments.render, self._reconnects)
+        body = Body(follower, reopen, settings, self._description(), reset=reset)
+        if start.after_end and not (reset or phase.live or body.has_text()):
+            body.close()
+            return _plain(204)
+        if phase is Phase.LOST and self._reconnects and engine.store.client.just_back:
+            body.close()
+            return self._unavailable(start)
+        if poll or not _held.hold(body, limit, engine.services):
+            body.give_way()
+            servers.uncount_request(self._environ)
+        response = self._streaming(body)
         if self._encoder.names_its_text:
             response.headers |= _text_headers(follower)
         return response
 
-    def _open(self, engine: Engine, keys: Keys, start: Start) -> Follower:
-        source, lines = self.unused_source, None if start.given else self._settings.last_lines
+    def _limit(self, engine: Engine, poll: bool) -> float:
+        """This response gives way if the process holds that many others."""
+        if not self._reconnects:
+            return math.inf
+        limit = 0 if poll else engine.services.options.max_held_responses
+        return servers.room_for_responses(self._environ) if limit is None else limit
+
+    def _open(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> Follower:
+        source, lines = self.unused_source, None if start.given else self._arguments.last_lines
         if source is None or start.resumes or self.method == "HEAD":
-            return engine.follow(keys, start.position, lines)
+            return engine.follow(keys, start.position, lines, poll=poll)
         try:
             self.unused_source = None
             return engine.start_or_follow(
-                keys, source, self._settings.options, Position(), after_view=True, last_lines=lines
+                keys,
+                source,
+                self._arguments.options,
+                Position(),
+                after_view=True,
+                last_lines=lines,
+                poll=poll,
             )
         except (BackendUnavailable, LimitExceeded):
             self.unused_source = source
             raise
 
+    def _description(self) -> str:
+        """For follow.js. A comment, since a page on another origin may be unable to read a header."""
+        if not (self._parameters["describe"] and self._encoder.heartbeat):
+            return ""
+        return f": format={self._arguments.format} heartbeat={self._arguments.heartbeat or 0}\n"
+
     def _streaming(self, body: Iterable[bytes]) -> StreamResponse:
         return StreamResponse(200, {**self._encoder.headers, **_UNBUFFERED}, body)
 
-    def _missing(self, status: int, text: str) -> StreamResponse:
-        return _plain(status, text) if self._encoder.missing_is_error else _plain(204)
+    def _missing(self, start: Start, status: int, text: str) -> StreamResponse:
+        return _plain(status, text) if self._encoder.missing_is_error and not start.after_end else _plain(204)
 
-    def _unavailable(self) -> StreamResponse:
-        accepted = self._environ.get("HTTP_ACCEPT", "").lower()
-        if self._encoder.event_source and self.method == "GET" and "text/event-stream" in accepted:
-            return self._streaming([b"retry: 1000\n\n"])  # an EventSource gives up for good on any error
+    def _unavailable(self, start: Start) -> StreamResponse:
+        if start.after_end:
+            return _plain(204)
+        if self._reconnects:  # an EventSource gives up for good on any error
+            servers.uncount_request(self._environ)
+            return self._streaming([come_back(1000, start.position if start.from_event else None).encode()])
         response = _plain(503, "Streams are unavailable for now.")
         response.headers["Retry-After"] = "1"
         return response

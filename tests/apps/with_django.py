@@ -46,7 +46,12 @@ settings.configure(
             "CONN_MAX_AGE": 600,
         }
     },
-    RESUMABLE_SYNC={"URL": os.environ["REDIS_URL"], "WATCHDOG_INTERVAL": 0.2, "LEASE": 2},
+    RESUMABLE_SYNC={
+        "URL": os.environ["REDIS_URL"],
+        "WATCHDOG_INTERVAL": 0.2,
+        "LEASE": os.environ.get("LEASE", 2),
+        "SHUTDOWN_TIMEOUT": os.environ.get("SHUTDOWN_TIMEOUT", 25),
+    },
 )
 django.setup()
 plain, given_up = ResumableStreamContext(), threading.Event()

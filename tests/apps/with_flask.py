@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import time
 from functools import partial
 
@@ -14,6 +15,8 @@ app = Flask("the app")
 app.config.update(RESUMABLE_SYNC_WATCHDOG_INTERVAL="0.2", RESUMABLE_SYNC_LEASE=os.environ.get("LEASE", 2))
 streams = ResumableStreams()
 streams.init_app(app)
+if os.environ.get("CHAIN_SIGTERM"):
+    earlier = signal.signal(signal.SIGTERM, lambda *arguments: earlier(*arguments))
 if os.environ.get("ASK_AT_IMPORT"):
     streams.context.has_existing_stream("start-up")
 if os.environ.get("USE_AT_IMPORT"):
@@ -39,6 +42,22 @@ def stream(stream_id):
     headers = {"Connection": "keep-alive", "cache-control": "no-cache", "X-Worker": str(os.getpid())}
     source = sources[request.args.get("start")]()
     return streams.response(stream_id, source, headers=headers, **steered.options(request.args))
+
+
+@app.post("/counting/<stream_id>")
+def counting(stream_id):
+    streams.context.start(stream_id, (time.sleep(0.1) or f"{n}," for n in range(int(request.args["to"]))))
+    return worker()
+
+
+@app.get("/worker")
+def worker():
+    return str(os.getpid())
+
+
+@app.post("/stop/<stream_id>")
+def stop(stream_id):
+    return str(streams.context.cancel(stream_id))
 
 
 @app.post("/saving/<stream_id>")

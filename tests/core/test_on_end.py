@@ -245,3 +245,13 @@ def test_a_silent_redis_does_not_use_up_the_time_of_on_end(connect, proxy):
         link.swallows.add("requests")
     source.end()
     assert (list(reader), len(saved)) == (["a"], 1)
+
+
+def test_a_stream_that_starts_again_gets_its_whole_time_to_find_a_reader(connect, server, prefix):
+    context = connect()
+    until_error(context.resumable_stream("s", Feeder(KeyError()), unwatched_timeout=600), StreamFailed)
+    server.client.hset(f"{prefix}:{{s}}:state", "watched", 1)  # its last reader came long ago
+    context.start("s", Feeder(), unwatched_timeout=600)
+    context.start("unread", Feeder(), unwatched_timeout=0.1)
+    wait_until(lambda: context.has_existing_stream("unread") == "cancelled")
+    assert context.has_existing_stream("s") == "running"

@@ -36,11 +36,11 @@ test_an_answer_is_saved()
 assert len(list(streams.context.resumable_stream("tools", answer_with_tools("stand-in", "hi")))) == 3
 from werkzeug.serving import make_server
 from support.docs import snippet
-from support.node import node
+from support.node import with_follow
 threading.Thread(target=(server := make_server("127.0.0.1", 0, app)).serve_forever, daemon=True).start()
 url = f"http://127.0.0.1:{server.port}/messages/{next(iter(messages))}/stream"
-code = snippet("docs/guide-chat.md", "createParser", "js")
-assert node("authorized.mjs", url, given=code) == ["Hello world", "done"]
+code = "(url) => follow(url, {headers: {Authorization: 'a user'}})"
+assert with_follow(code, url) == {"state": "done"}
 """,
     "docs/guide-job-log.md": """
 import contextlib, io

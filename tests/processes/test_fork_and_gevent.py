@@ -156,7 +156,7 @@ def test_a_callback_that_is_due_at_a_fork_runs_only_in_the_parent(child):
         ran_in = []
         with connect().writer("s") as writer:
             writer.on_stop(lambda: ran_in.append(os.getpid()))
-            writer._producer.pass_limit("a stop that gives the hub no turn")
+            writer._producer.fail_at_limit("a stop that gives the hub no turn")
             pid = os.fork()
             gevent.sleep(0.1)
             if pid == 0:

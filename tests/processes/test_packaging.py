@@ -9,6 +9,7 @@ JOB = """
 import importlib.resources, sys, resumable_sync
 assert resumable_sync.__file__.startswith(sys.prefix)
 assert (importlib.resources.files("resumable_sync") / "py.typed").is_file()
+assert (importlib.resources.files("resumable_sync") / "static/resumable_sync/follow.js").is_file()
 context = resumable_sync.ResumableStreamContext(sys.argv[1], key_prefix=sys.argv[2])
 list(context.resumable_stream("s", ["a", "b"]))
 print(*context.resume_existing_stream("s", 1))

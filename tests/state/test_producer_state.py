@@ -69,8 +69,8 @@ class Machine(RuleBasedStateMachine):
         client = SimpleNamespace(counts_listeners=True, submit=self.submit)
         claim = Claim(b"owner", "life", False, True, b"0-0", Terms(has_on_end=has_on_end), (b"restore",))
         self.producer = producer = Producer(services, client, Backlogs(), stream_keys("p", "s"), claim)
-        producer.when(SAVE, lambda: self.told.append(producer.life.end.phase))
-        producer.when(SETTLE, lambda: self.settled.append(producer.life))
+        producer.call_on(SAVE, lambda: self.told.append(producer.life.end.phase))
+        producer.call_on(SETTLE, lambda: self.settled.append(producer.life))
 
     def submit(self, job, urgent):
         self.queued = True
@@ -92,7 +92,7 @@ class Machine(RuleBasedStateMachine):
             self.producer.handle(Event.SAVE_OVERDUE)
             self.troubled = True
         else:
-            self.producer.handle(Event.SAVE_OVER, self.told[0].as_ending if how == "returns" else None)
+            self.producer.handle(Event.SAVE_ENDED, self.told[0].as_ending if how == "returns" else None)
 
     @rule(timer=st.sampled_from(["send", "renew"]))
     def a_timer_fires(self, timer):

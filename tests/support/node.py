@@ -3,6 +3,7 @@
 import fcntl
 import json
 import subprocess
+from importlib.resources import files
 
 from .processes import TESTS, program
 
@@ -28,3 +29,9 @@ def node(script, *arguments, given=None):
     command = [program("node", "nodejs"), FOLDER / script, *map(str, arguments)]
     done = subprocess.run(command, input=json.dumps(given), stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout)
+
+
+def with_follow(code, argument):
+    """Calls the JavaScript function in `code`, which can use `follow`."""
+    module = (files("resumable_sync") / "static/resumable_sync/follow.js").read_text()
+    return node("follow.mjs", given=[module, code, argument])

@@ -5,6 +5,7 @@ import json
 import sqlite3
 import sys
 import tempfile
+import time
 import uuid
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ SERVERS = {
     "runserver": "apps.{app} runserver --noreload 127.0.0.1:{port}",
     "uwsgi": UWSGI + " --threads 4",
     "uwsgi gevent": UWSGI + " --gevent 100 --gevent-monkey-patch",
+    "gunicorn asgi": GUNICORN + " -k asgi apps.{app}:asgi",
     "uvicorn": "uvicorn --port {port} --lifespan off apps.{app}:asgi",
 }
 
@@ -116,3 +118,18 @@ def pairs(response):
 
 def end(state):
     return "end", f'{{"state": "{state}"}}'
+
+
+def read_as_a_browser(web, path, seen=None):
+    """Reconnects as an EventSource does, until `end`. Returns the text and that event's data."""
+    seen, last_id, wait = [] if seen is None else seen, "", 0.1
+    while True:
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": last_id, "Connection": "close"}
+        with contextlib.suppress(httpx.TransportError), web.stream("GET", path, headers=headers) as response:
+            for event in events(response.raise_for_status()):
+                last_id, wait = event.id or last_id, event.retry / 1000 if event.retry else wait
+                seen.append(event)
+                if event.event == "end":
+                    start = max((n + 1 for n, each in enumerate(seen) if each.event == "reset"), default=0)
+                    return "".join(each.data for each in seen[start:-1]), json.loads(event.data)
+        time.sleep(wait)

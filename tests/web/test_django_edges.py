@@ -85,3 +85,16 @@ def test_a_source_has_cache_clients_of_its_own(child):
     say([shared, caches["default"] is callers])
     """
     assert child(code).hear() == ["False", True]
+
+
+def test_a_transaction_that_is_tried_again_can_start_its_id_at_once(child):
+    code = f"""{SET_UP}
+    context = connect()
+    for name in map(str, range(20)):
+        for text in ("rolled back", "committed"):
+            with transaction.atomic():
+                context.start(name, [text])
+                transaction.set_rollback(text == "rolled back")
+    say(list({{text for n in range(20) for text in context.resume_existing_stream(str(n))}}))
+    """
+    assert child(code).hear() == ["committed"]

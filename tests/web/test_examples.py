@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support.docs import snippet
 from support.model import model
 from support.node import modules, node
@@ -29,24 +29,6 @@ ANSWER = runpy.run_path(EXAMPLES / "flask_chat/model.py")["ANSWER"].format(
     question="What happens if I reload?"
 )
 HTMX = ["htmx.org/dist/htmx.js", "htmx-ext-sse/sse.js"]
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = program("chromium")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path, args=QUIET) as browser,
-    ):
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(viewport={"width": 860, "height": 560}) as context:
-        yield context.new_page()
 
 
 @contextlib.contextmanager

@@ -350,3 +350,47 @@ def test_a_save_whose_teardown_fails_is_not_saved_but_a_source_is_still_done(app
     with app.app_context():
         assert list(context.resumable_stream("s", add_row, on_end=add_row)) == ["a"]
     assert context.info("s").saved is False
+
+
+def test_a_view_can_read_its_stream_through_a_reader_from_before_the_start(app, context):
+    @app.post("/")
+    def view():
+        context.reserve("s")
+        reader = context.resume_existing_stream("s")
+        context.start("s", ["a"])
+        return "".join(reader)
+
+    assert background(app.test_client().post, "/").result(10).text == "a"
+
+
+def test_a_request_that_ends_does_not_hide_the_gate_of_a_later_start_of_its_id(app, context):
+    started, first_is_over = threading.Event(), threading.Event()
+
+    @app.post("/first")
+    def first():
+        context.start("s", never)
+        second.append(background(app.test_client().post, "/second"))
+        return str(started.wait(10))
+
+    @app.post("/second")
+    def again():
+        context.delete("s")
+        context.start("s", ["a"])
+        started.set()
+        first_is_over.wait()
+        return "".join(context.resume_existing_stream("s"))
+
+    second = []
+    app.test_client().post("/first")
+    first_is_over.set()
+    assert second[0].result(10).text == "a"
+
+
+def test_an_error_handler_can_start_a_stream_of_its_own(app, context):
+    app.post("/")(lambda: context.start("s", never) or abort(404))
+    app.register_error_handler(404, lambda error: context.start("fallback", ["a"]) or "")
+    app.test_client().post("/")
+    assert (context.has_existing_stream("s"), list(context.resume_existing_stream("fallback"))) == (
+        None,
+        ["a"],
+    )

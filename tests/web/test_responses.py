@@ -182,7 +182,8 @@ def test_redis_being_down(web, link, source, context):
         finally:
             link.mend()
     assert [refusal.status_code for refusal in refusals] == [503] * 3
-    assert (for_event_source.status_code, for_event_source.text) == (200, "retry: 1000\n\n")
+    assert for_event_source.status_code == 200
+    assert 800 <= int(for_event_source.text.removeprefix("retry: ").removesuffix("\n\n")) <= 1200
     assert source.notes() == []
 
 

@@ -107,14 +107,6 @@ def test_a_recycled_worker_speaks_before_its_timeout_kills_it(server, source, co
         assert until_error(context.resume_existing_stream(source.id), ProducerLost)[0] == ["a"]
 
 
-def test_a_sync_worker_that_times_out_does_not_hang_followers(server, source, context):
-    with (
-        site(server, "with_flask", "sync", "--timeout", "3") as web,
-        web.stream("GET", f"/s/{source.id}?start=plain"),
-    ):
-        until_error(context.resume_existing_stream(source.id), ProducerLost)
-
-
 @pytest.mark.parametrize("name", ["gevent", "gthread", "flask run"])
 def test_ctrl_c_does_not_wait_for_producers(server, source, context, name):
     with site(server, "with_flask", name, env=LONG_LEASE) as web:

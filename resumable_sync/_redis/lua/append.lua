@@ -36,7 +36,7 @@ local function renew(sentinel, log, state, report)
   if report:find('[wu]') then
     if report:find('w') or s.watched == '' or redis.call(PUBLISH, log, NOTHING) > 0 then
       redis.call('HSET', sentinel, 'watched', whole(now()))
-    elseif now() > s.watched + s.watch + WATCH_INTERVAL then -- the last reader may have left that much later
+    elseif now() > s.watched + s.watch + WATCH_INTERVAL then -- a reader may have stayed that long after it was seen
       state = 'stopping'
     end
   end
@@ -129,7 +129,7 @@ return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
     local listeners = stored == head and store(sentinel, log, head, action, value, batch)
     return not listeners and '@' .. stored or state == 'stopping' and state or listeners
   end
-  -- A cancel's deadline stands until the producer has sealed it, so that readers do not wait for ever.
+  -- Renewing a cancelled stream would keep its readers waiting, so do that only while `on_end` runs.
   if action == 'running' and (state == 'running' or f[5] == 'saving') then
     state = renew(sentinel, log, state, value)
   end

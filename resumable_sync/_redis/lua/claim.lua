@@ -2,7 +2,7 @@
 -- Answers 'claimed <life> <replaced> <listeners> <head>' for each stream, or the phase that stands in the way.
 -- In `flags`, 'a' keeps the text, 'e' says that the producer has an `on_end`, and 'r' that an earlier life had text.
 
--- For a task that has failed outside its body. In two steps, this could hit a producer that has just claimed.
+-- For a task that has failed outside its body. One script checks and fails, so no claim can come between.
 local function fail_reservation(sentinel, log, s, token, timed_out)
   if s.state == 'pending' and (token == '' or token == s.owner) then
     enter(sentinel, log, 'failed', 0)
@@ -39,7 +39,7 @@ local function back_up(sentinel, log)
   return cjson.encode({now() + redis.call('PTTL', sentinel), now() + redis.call('PTTL', log), fields})
 end
 
--- Even a reservation's first claim brings a new life: after a failover, another may be the first again.
+-- A failover can undo a claim and let another producer make it. So every claim gets a new life.
 return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, watch, producer, flags)
   local s = redis.call('EXISTS', sentinel) == 0 and UNKNOWN or load(sentinel)
   if mode == 'fail' or mode == 'time out' then
@@ -85,7 +85,7 @@ return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, wa
     'of', life, 'started', whole(now()), 'producer', producer, 'previous', previous)
   if not free or flags ~= '' or watch ~= '' then
     redis.call('HSET', sentinel, 'on_end', flags:find('e') and 'due' or '', 'watch', watch, 'kept', kept,
-      'error', '', 'message', '', 'sealed', '')
+      'error', '', 'message', '', 'sealed', '', 'watched', '')
   end
   if previous == '' then
     redis.call('DEL', log)

@@ -93,7 +93,7 @@ local function enter(sentinel, log, state, span, ...)
 end
 
 -- What a script has published, as lines of '<audience> <message> <inbox>' with tabs between. The caller passes
--- them on in its own process, and publishes those that name an inbox: some hosts did not let this script.
+-- them on in its own process, and publishes those that name an inbox, for which the host refused PUBLISH.
 local published = {}
 local on_replica = 0
 

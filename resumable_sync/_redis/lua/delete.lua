@@ -2,7 +2,7 @@
 local sentinel, log = KEYS[1], KEYS[2]
 local s = load(sentinel)
 if ARGV[ARGUMENTS + 1] == 'without a marker' then
-  redis.call('PTTL', sentinel) -- a trial must need all that a real delete needs
+  redis.call('PTTL', sentinel) -- so that `check` fails for a user who may not run it, as a real delete would
   redis.call('DEL', sentinel, log)
   return reply({})
 elseif s.phase == 'deleted' then

@@ -1,0 +1,6 @@
+// Runs a function, given as text, with the package's follow.js, and prints its result.
+import { json } from "node:stream/consumers";
+
+const [module, code, argument] = await json(process.stdin);
+globalThis.follow = (await import(`data:text/javascript,${encodeURIComponent(module)}`)).follow;
+console.log(JSON.stringify(await eval(code)(argument)));

@@ -1,0 +1,48 @@
+"""A proxy on loopback in front of a web server. A request's `?trouble=` is done to it, the first time."""
+
+import contextlib
+import re
+import socket
+import socketserver
+
+from .processes import free_port
+from .waiting import background
+
+
+class _Handler(socketserver.BaseRequestHandler):
+    def handle(self):
+        head = b""
+        while b"\r\n\r\n" not in head:
+            if not (data := self.request.recv(65536)):
+                return
+            head += data
+        target = head.split()[1].decode()
+        self.server.requests.append(target)
+        found = re.match(r".*trouble=(\w+)[^&]*", target)
+        trouble = found[1] if found and self.server.seen.setdefault(found[0], self) is self else ""
+        if trouble in ("502", "429"):
+            return self.request.sendall(f"HTTP/1.1 {trouble} No\r\nRetry-After: 1\r\n\r\n".encode())
+        room = int(trouble[3:]) if trouble.startswith("cut") else 10**9
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection(("127.0.0.1", self.server.target)) as upstream,
+        ):
+            upstream.sendall(re.sub(rb"(?i)connection: keep-alive", b"Connection: close", head))
+            while room > 0 and (data := upstream.recv(65536)):
+                self.request.sendall(data[:room])
+                room -= len(data)
+                if trouble == "silent" and b"heartbeat=" in data:
+                    self.request.recv(1)  # until the client gives up
+                    return
+
+
+@contextlib.contextmanager
+def http_proxy(target):
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads, request_queue_size, block_on_close = True, 2000, False
+
+    with Server(("127.0.0.1", port := free_port()), _Handler) as server:
+        server.target, server.seen, server.requests, server.url = target, {}, [], f"http://127.0.0.1:{port}"
+        background(server.serve_forever, 0.05)
+        yield server
+        server.shutdown()

@@ -1,0 +1,194 @@
+"""follow.js, in Chromium and in Node, through a proxy that makes trouble."""
+
+import uuid
+
+import pytest
+from support.docs import snippet
+from support.http_proxy import http_proxy
+from support.node import with_follow
+from support.sources import Feeder
+from support.waiting import background, wait_until
+from support.web import site
+
+from resumable_sync import PublicError
+
+IMPORT = "async () => { window.follow = (await import('/resumable_sync/follow.js')).follow; }"
+READ_EACH = """(urls) => Promise.all(urls.map(async (url) => {
+    const got = { pieces: [], statuses: [] };
+    const options = {
+        onText: (text) => got.pieces.push(text),
+        onEvent: ({ event, data }) => got.pieces.push(`${event}=${data}`),
+        onReset: () => got.pieces.push("reset"),
+        onStatus: (status) => got.statuses.push(status),
+    };
+    got.end = await follow(url, options).catch((error) => [error.status ?? null, error.message]);
+    return got;
+}))"""
+STREAMS = {
+    "events": (["a😀", " b\n\u2028c"], ["a😀", " b\n\u2028c"]),
+    "json": (["a😀", "\r\n"], ["a😀", "\r\n"]),
+    "framed": (["event: tool\nda", "ta: 😀\n\ndata:\n\n"], ["tool=😀", "message="]),
+}
+
+
+@pytest.fixture(scope="module")
+def proxy(server):
+    with site(server, "with_flask", "gevent") as web, http_proxy(web.base_url.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def context(connect):
+    return connect(key_prefix="resumable-sync")
+
+
+@pytest.fixture
+def tab(page, proxy):
+    page.goto(f"{proxy.url}/s/unknown")
+    page.evaluate(IMPORT)
+    return page
+
+
+@pytest.fixture(params=["chromium", "node"])
+def run(request):
+    return request.getfixturevalue("tab").evaluate if request.param == "chromium" else with_follow
+
+
+@pytest.fixture
+def name():
+    return uuid.uuid4().hex
+
+
+@pytest.mark.parametrize("format", STREAMS)
+def test_a_cut_at_any_byte_loses_and_repeats_nothing(run, proxy, context, name, format):
+    chunks, pieces = STREAMS[format]
+    list(context.resumable_stream(name, chunks))
+    results = run(
+        READ_EACH, [f"{proxy.url}/s/{name}?format={format}&trouble=cut{n}" for n in range(250, 620)]
+    )
+    assert {(tuple(got["pieces"]), got["end"]["state"]) for got in results} == {(tuple(pieces), "done")}
+    assert (results[0]["statuses"], results[-1]["statuses"]) == (["reconnecting", "live"], ["live"])
+
+
+def test_it_goes_on_after_an_error_status_or_a_silence(run, proxy, context, name):
+    context.start(name, source := Feeder("a"))
+    urls = [f"{proxy.url}/s/{name}?heartbeat=0.2&trouble={each}" for each in ("502", "429", "silent")]
+    background(
+        lambda: wait_until(lambda: sum(name in each for each in proxy.requests) >= 6, 60) and source.end("b")
+    )
+    results = run(READ_EACH, urls)
+    assert [(got["pieces"], got["statuses"][-2:]) for got in results] == [
+        (["a", "b"], ["reconnecting", "live"])
+    ] * 3
+
+
+def test_a_poll_is_no_trouble_and_the_end_comes_with_its_details(run, proxy, context, name):
+    context.start(name, source := Feeder("a"), on_end=lambda ending: 1 / 0)
+    polled = background(wait_until, lambda: sum(name in each for each in proxy.requests) >= 3, 60)
+    polled.add_done_callback(lambda _: source.send(PublicError("Sorry.")))
+    end = {"state": "failed", "message": "Sorry.", "saved": False}
+    assert run(READ_EACH, [f"{proxy.url}/s/{name}?poll=1"]) == [
+        {"pieces": ["a"], "statuses": ["live"], "end": end}
+    ]
+
+
+def test_what_cannot_be_followed_is_a_clear_error(run, proxy, context, name):
+    list(context.resumable_stream(name, ["a"]))
+    paths = ["/s/unknown", "/readers", f"/s/{name}?format=raw", f"/s/{name}?format=openai"]
+    ends = [got["end"] for got in run(READ_EACH, [proxy.url + path for path in paths])]
+    assert [status for status, _ in ends] == [404, 200, 200, 200]
+    assert ["not an event stream" in message for _, message in ends] == [False, True, True, False]
+    assert '"openai"' in ends[3][1]
+
+
+def test_a_cursor_a_reset_a_renewed_token_an_abort_and_a_callback_that_throws(run, proxy, context, name):
+    with context.writer(name) as writer:
+        writer.write("old")
+        stale = context.snapshot(name).cursor
+        with context.writer(name, restart=True) as writer:
+            writer.write("a")
+            fresh = context.snapshot(name).cursor
+            writer.write("b")
+    code = """async ([url, cursors]) => {
+        const got = [], onText = (text) => got.push(text), onReset = () => got.push("reset");
+        for (const after of cursors) await follow(url, { after, onText, onReset });
+        let tokens = 0;
+        await follow(`${url}?trouble=502`, { headers: async () => ({ Authorization: `${++tokens}` }) });
+        const abort = new AbortController(), failed = (error) => error.name;
+        const aborting = { signal: abort.signal, onText: () => abort.abort() };
+        got.push(tokens, await follow(url, aborting).catch(failed));
+        return [...got, await follow(url, { onText: () => null.text }).catch(failed)];
+    }"""
+    expected = ["b", "reset", "a", "b", 2, "AbortError", "TypeError"]
+    assert run(code, [f"{proxy.url}/s/{name}", [fresh, stale]]) == expected
+
+
+@pytest.mark.parametrize(("tabs", "logs"), [(1, 12), (7, 1)])
+def test_many_logs_or_tabs_leave_stop_working(tab, proxy, context, name, tabs, logs):
+    names, pages = [f"{name}-{n}" for n in range(tabs * logs)], [tab]
+    for each in names:
+        context.start(each, Feeder("a"))
+    for _ in range(tabs - 1):
+        pages.append(tab.context.new_page())
+        pages[-1].goto(tab.url)
+        pages[-1].evaluate(IMPORT)
+    for n, page in enumerate(pages):
+        page.evaluate(
+            """(names) => {
+                window.shown = 0;
+                const onText = () => shown++;
+                window.ends = Promise.all(names.map((name) => follow(`/s/${name}`, { onText })));
+            }""",
+            names[n * logs : (n + 1) * logs],
+        )
+        page.wait_for_function(f"shown === {logs}")
+    tab.evaluate(
+        "(names) => Promise.all(names.map((name) => fetch(`/stop/${name}`, { method: 'POST' })))", names
+    )
+    assert [end["state"] for page in pages for end in page.evaluate("ends")] == ["cancelled"] * len(names)
+
+
+def test_a_hidden_page_holds_no_response(tab, proxy, context, name):
+    def polls():
+        return ["poll=1" in each for each in proxy.requests if name in each]
+
+    def set_hidden(hidden):
+        tab.evaluate(
+            """(value) => {
+                Object.defineProperty(document, "hidden", { value, configurable: true });
+                document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            hidden,
+        )
+
+    context.start(name, Feeder("a"))
+    tab.evaluate(
+        "(url) => void follow(url, { onStatus: (status) => (document.title += status) })", f"/s/{name}"
+    )
+    tab.wait_for_function("document.title.endsWith('live')")
+    set_hidden(True)
+    wait_until(lambda: polls()[:3] == [False, True, True])
+    set_hidden(False)
+    wait_until(lambda: not polls()[-1])
+    assert "reconnecting" not in tab.title()
+
+
+@pytest.mark.parametrize("page_name", ["README.md", "docs/guide-chat.md"])
+def test_the_documented_uses(tab, context, name, page_name):
+    list(context.resumable_stream(name, ["a", "b"]))
+    tab.route(
+        "**/{answers/*,messages/*/stream*}",
+        lambda route: route.continue_(url=f"{tab.url[:-7]}{name}?describe=1"),
+    )
+    code = snippet(page_name, "follow(", "js").replace(
+        "import { follow } from", "const { follow } = await import("
+    )
+    code = code.replace('follow.js";', 'follow.js");')
+    shown = tab.evaluate(
+        f"""async () => {{
+            const output = document.createElement("p"), id = "1", token = "t", show = () => {{}};
+            {code}
+            return output.textContent;
+        }}"""
+    )
+    assert shown == "ab"

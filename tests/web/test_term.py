@@ -1,0 +1,112 @@
+"""SIGTERM is seen under every server, and the process still ends as that meant it to."""
+
+import signal
+
+import pytest
+from support.sources import until_error
+from support.web import Steering, end, events, pairs, site
+
+from resumable_sync import ProducerLost
+
+LONG_LEASE = {"LEASE": "600"}  # so that only the worker's own word can make a stream lost
+GRACE = ["--graceful-timeout", "5"]
+SERVERS = {
+    "chained": (["with_flask", "gthread", *GRACE], {"CHAIN_SIGTERM": "1"}, 0),
+    "gunicorn asgi": (["with_django", "gunicorn asgi", *GRACE], {}, 0),
+    "gunicorn uvicorn": (
+        ["with_django", "gunicorn asgi", *GRACE, "-k", "uvicorn.workers.UvicornWorker"],
+        {},
+        0,
+    ),
+    "uvicorn": (["with_django", "uvicorn"], {"SHUTDOWN_TIMEOUT": "3"}, -signal.SIGTERM),
+    "waitress": (["with_django", "waitress"], {"SHUTDOWN_TIMEOUT": "3"}, -signal.SIGTERM),
+}
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_answers_finish_or_are_given_up_and_readers_are_told(server, connect, name):
+    arguments, env, exit_code = SERVERS[name]
+    context, short, endless = (
+        connect(key_prefix="resumable-sync"),
+        Steering(server.client),
+        Steering(server.client),
+    )
+    with site(server, *arguments, env=LONG_LEASE | env) as web:
+        with web.stream("POST", f"/s/{short.id}?start=plain") as response:
+            short.send("a")
+            next(events(response))
+        with web.stream("POST", f"/s/{endless.id}?start=plain") as response:
+            endless.wait_for("started")
+            web.process.terminate()
+            short.send("b", None)
+            assert list(context.resume_existing_stream(short.id)) == ["a", "b"]
+            until_error(context.resume_existing_stream(endless.id), ProducerLost)
+            assert name == "waitress" or pairs(response) == [end("lost")]
+        assert web.process.wait(15) == exit_code
+
+
+@pytest.mark.parametrize("streams", [0, 1])
+def test_a_script_saves_its_streams_and_then_dies_by_the_signal(child, connect, mode, streams):
+    code = f"""
+        context = connect(lease=600, shutdown_timeout=0.1)
+        for _ in range({streams}):
+            context.start("s", lambda: time.sleep(600), on_end=bool)
+        say()
+        time.sleep(600)
+    """
+    script = child(code, mode)
+    script.hear()
+    script.process.terminate()
+    assert script.process.wait(15) == -signal.SIGTERM
+    assert [(info.state, info.saved) for info in connect().list_streams()] == [("lost", True)] * streams
+
+
+def test_a_handler_that_is_put_in_front_of_ours_decides_whether_the_process_ends(child):
+    code = """
+        import signal
+        ours = signal.signal(signal.SIGTERM, lambda *arguments: ours(*arguments))
+        signal.raise_signal(signal.SIGTERM)
+        if os.fork() == 0:
+            os._exit(0)
+        say("alive")
+    """
+    assert child(code).hear() == "alive"
+
+
+def test_a_forked_child_has_the_default_handler_back(child):
+    code = """
+        import signal
+        if os.fork() == 0:
+            say(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
+        os._exit(0)
+    """
+    assert child(code).hear() is True
+
+
+def test_one_warning_says_where_term_cannot_be_seen(child):
+    code = """
+        import logging, signal
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # as if it had been imported in another thread
+        logging.getLogger("resumable_sync").addFilter(lambda record: warnings.append(record.getMessage()))
+        warnings = []
+        for name in "st":
+            (thread := threading.Thread(target=connect().start, args=[name, ["a"]])).start()
+            thread.join()
+        say(warnings)
+    """
+    [warning] = child(code).hear()
+    assert "INSTALLED_APPS" in warning
+
+
+def test_mod_wsgis_shutdown_event_saves_what_is_running(child, connect):
+    code = """
+        import types
+        callbacks = []
+        sys.modules["mod_wsgi"] = types.SimpleNamespace(subscribe_shutdown=callbacks.append)
+        connect(lease=600).start("s", lambda: time.sleep(600), on_end=bool)
+        callbacks[0]("process_stopping", shutdown_reason="shutdown_signal")
+        say()
+        os._exit(0)
+    """
+    child(code).hear(10)
+    assert (connect().info("s").state, connect().info("s").saved) == ("lost", True)
