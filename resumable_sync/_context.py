@@ -9,6 +9,7 @@ from ._following.positions import Utf16Offset, last_lines_of, position_of
 from ._following.reader import StreamReader
 from ._following.stored import Snapshot
 from ._options import OptionArguments, Options, Seconds, StreamId, seconds
+from ._process import shutdown
 from ._process.monitor import Observer, Stats
 from ._process.runtime import Runtime, current
 from ._producing.forms import Source, StreamOptionArguments, StreamOptions
@@ -56,14 +57,47 @@ class ResumableStreamContext:
         `LimitExceeded` at `max_producers`. A reserved id can be started, and a failed or lost one restarts.
         """
         engine, options = engine_of(self), StreamOptions.parse(stream_options)
-        engine.create(engine.keys(stream_id), make_stream, options, after_view=True).close()
+        engine.create(engine.keys(stream_id), make_stream, options, after_view=True)
+        shutdown.warn_if_in_a_job()
+
+    def recover(
+        self,
+        stream_id: StreamId,
+        make_stream: Source | None = None,
+        **stream_options: Unpack[StreamOptionArguments],
+    ) -> bool:
+        """Finish what a dead process has left. Returns whether this call has taken that on.
+
+        A lost stream's source runs again, as under `start`, and must yield its whole text. Otherwise `on_end`
+        is called if the stream has not been saved. A live, saved or unknown stream is left alone.
+        """
+        engine, options = engine_of(self), StreamOptions.parse(stream_options)
+        return engine.recover(engine.keys(stream_id), make_stream, options)
+
+    def run(
+        self,
+        stream_id: StreamId,
+        make_stream: Source,
+        *,
+        append: bool = False,
+        will_retry: bool = False,
+        **stream_options: Unpack[StreamOptionArguments],
+    ) -> StreamState:
+        """Drain the source in this thread, for a task queue. Returns the state, once it is stored and saved.
+
+        A stream that is done or cancelled is not run. With `append`, an earlier try's text is kept.
+        The source's exception is raised again; with `will_retry` the stream then goes back to `PENDING`.
+        """
+        engine, options = engine_of(self), StreamOptions.parse(stream_options)
+        return engine.run(engine.keys(stream_id), make_stream, options, append=append, will_retry=will_retry)
 
     def create_new_resumable_stream(
         self, stream_id: StreamId, make_stream: Source, **stream_options: Unpack[StreamOptionArguments]
     ) -> StreamReader:
         """As `start`, with the same errors, but the source begins at once and you get a reader of it."""
         engine, options = engine_of(self), StreamOptions.parse(stream_options)
-        return StreamReader(engine.create(engine.keys(stream_id), make_stream, options, after_view=False))
+        producer = engine.create(engine.keys(stream_id), make_stream, options, after_view=False)
+        return StreamReader(engine.follow_own(producer))
 
     def resumable_stream(
         self,

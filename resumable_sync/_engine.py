@@ -5,10 +5,7 @@ one from `engine_of(context)`, and use nothing else that is private to the conte
 """
 
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 
 from ._errors import (
     BackendUnavailable,
@@ -27,25 +24,25 @@ from ._following.follower import Follower
 from ._following.positions import Position
 from ._options import Options, StreamId, checked_id
 from ._process import shutdown
-from ._process.monitor import Observer, Report, Stats, logger
+from ._process.monitor import Observer, Stats
 from ._process.runtime import Runtime
 from ._process.services import Services
-from ._producing.drain import drain
-from ._producing.ending import call_on_end
 from ._producing.forms import Source, StreamOptions, check_source, discard
-from ._producing.life import SAVE, SETTLE
+from ._producing.launcher import Launcher
+from ._producing.life import End
 from ._producing.outbox import Outbox
 from ._producing.producer import Producer
 from ._producing.writer import StreamWriter
 from ._redis.backends import Backend
 from ._redis.keys import Keys, stream_keys
 from ._redis.operations import Operations
-from ._redis.store import ClaimMode, Store, Terms, new_token
+from ._redis.store import ClaimMode, Store, new_token
 from ._request.surroundings import Surroundings, wait_for_withdrawal
 from ._states import Phase, StreamState
 
 _CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`
 _PAST_ANY_END = 2**52
+_RETRY_TIMEOUT = 3600  # for which readers wait for the next try of `run`
 
 
 class Engine:
@@ -58,8 +55,8 @@ class Engine:
         client, listener = backend.open(services)
         self.store = store = Store(services, client)
         self.operations = Operations(services, store, listener)
-        self._observers = observers
         self._outbox = Outbox(services, store, listener)
+        self.launcher = Launcher(services, store, self._outbox, observers)
         self._feeds = Feeds(services, store, listener, self._outbox)
         store.tell_readers, store.tell_owner = self._feeds.on_message, self._outbox.on_message
         self._waited_for: set[Producer] = set()
@@ -110,9 +107,11 @@ class Engine:
             if follower is None and self._feeds.local_producer(keys.stream_id):  # which needs no Redis
                 follower = follow_instead()
             while follower is None:
-                surroundings, began = Surroundings(), time.monotonic()
+                began = time.monotonic()
                 try:
-                    claimed = self._outbox.claim(keys, "new", self._terms(options))
+                    claimed = self.launcher.start(
+                        keys, "new", source, options, Surroundings(), after_view=after_view
+                    )
                 except (LimitExceeded, BackendUnavailable) as refusal:
                     # A full process or a full Redis can still follow. A silent Redis is not asked twice.
                     if time.monotonic() - began >= self.services.options.io_timeout:
@@ -121,7 +120,7 @@ class Engine:
                     follower = follow_instead(refusal)
                 else:
                     if isinstance(claimed, Producer):
-                        return self._run(claimed, source, options, surroundings, after_view)
+                        return self.follow_own(claimed)
                     follower = follow_instead()
         except Error as error:
             # A retry with a closed generator would store an empty answer as done.
@@ -131,23 +130,46 @@ class Engine:
         discard(source)
         return follower
 
-    def create(self, keys: Keys, source: Source, options: StreamOptions, *, after_view: bool) -> Follower:
+    def create(self, keys: Keys, source: Source, options: StreamOptions, *, after_view: bool) -> Producer:
         check_source(source)
-        wait_for_withdrawal(keys.sentinel)
-        surroundings = Surroundings()
-        claimed = self._outbox.claim(keys, "create", self._terms(options))
+        claimed = self.launcher.start(keys, "create", source, options, Surroundings(), after_view=after_view)
         if isinstance(claimed, Phase):
             discard(source)
             raise _refusal(keys, claimed)
-        return self._run(claimed, source, options, surroundings, after_view)
+        return claimed
+
+    def follow_own(self, producer: Producer) -> Follower:
+        return Follower(self._feeds, producer.keys, Position(), producer.feed)
+
+    def recover(self, keys: Keys, source: Source | None, options: StreamOptions) -> bool:
+        if source is not None:
+            check_source(source)
+        elif not options.on_end:
+            raise ValueError("recover needs a make_stream, an on_end or both")
+        if not (recovered := self.launcher.recover(keys, source, options, Surroundings(), after_view=True)):
+            discard(source)
+        return recovered
+
+    def run(
+        self, keys: Keys, source: Source, options: StreamOptions, *, append: bool, will_retry: bool
+    ) -> StreamState:
+        check_source(source)
+        delivery = self.launcher.deliver(keys, options, append=append)
+        if isinstance(delivery, Phase):
+            discard(source)
+            return delivery.state or StreamState.CANCELLED  # None: deleted
+        try:
+            delivery.drain(source)
+        except BaseException as error:
+            delivery.finish(
+                End(Phase.PENDING, None, _RETRY_TIMEOUT) if will_retry else End(Phase.FAILED, error)
+            )
+            raise
+        return delivery.finish(End(Phase.DONE)).as_ending
 
     def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter:
-        claimed = self._outbox.claim(keys, mode, Terms(append=append))
-        if isinstance(claimed, Phase):
-            raise _refusal(keys, claimed)
-        writer = StreamWriter(self.services, claimed)
-        self._observe(claimed, None)
-        self._announce(claimed)
+        if isinstance(writer := self.launcher.writer(keys, mode, append=append), Phase):
+            raise _refusal(keys, writer)
         return writer
 
     def reserve(self, keys: Keys, timeout: float, mode: ClaimMode = "reserve") -> str:
@@ -226,71 +248,6 @@ class Engine:
             self.close(timeout)
         else:
             self._outbox.wait_until_empty(timeout)
-
-    def _terms(self, options: StreamOptions) -> Terms:
-        return Terms(
-            False, options.on_end is not None, options.unwatched_timeout, self.services.options.idle_timeout
-        )
-
-    def _run(
-        self,
-        producer: Producer,
-        source: Source,
-        options: StreamOptions,
-        surroundings: Surroundings,
-        after_view: bool,
-    ) -> Follower:
-        def run() -> None:
-            if not surroundings.run(partial(drain, self.services, producer, source, surroundings)):
-                self._outbox.withdraw(producer)
-                surroundings.note_withdrawn()
-                discard(source)
-
-        try:
-            if after_view:
-                surroundings.wait_for_view(self.services.runtime, producer.keys.sentinel)
-                producer.feed.wake()  # a reader that came before the gate must tell it that it waits
-            self._observe(producer, surroundings)
-            if options.on_end:
-                save = partial(call_on_end, options.on_end, producer, surroundings)
-                producer.call_on(SAVE, partial(self._outbox.saves.submit, save))
-            follower = Follower(self._feeds, producer.keys, Position(), producer.feed)
-            self.services.user_threads.spawn("source", run)
-        except BaseException as error:
-            self._outbox.withdraw(producer)
-            surroundings.note_withdrawn()
-            if isinstance(error, RuntimeError):  # out of threads
-                raise LimitExceeded(producer.keys.stream_id, str(error)) from None
-            raise
-        self._announce(producer)
-        return follower
-
-    def _observe(self, producer: Producer, surroundings: Surroundings | None) -> None:
-        for observer in self._observers:
-            scope, take_report = observer(producer.keys.stream_id)
-            if surroundings:
-                surroundings.add_scope(scope)
-            self._when_settled(producer, take_report)
-
-    def _announce(self, producer: Producer) -> None:
-        if not (wait_until := self.services.options.wait_until):
-            return
-        future: Future[StreamState] = Future()
-        future.set_running_or_notify_cancel()
-        self._when_settled(producer, lambda report: future.set_result(report.state))
-        try:
-            wait_until(future)
-        except Exception:
-            logger.exception("wait_until failed")
-
-    def _when_settled(self, producer: Producer, take_report: Callable[[Report], None]) -> None:
-        def report() -> None:
-            end, feed = producer.life.end, producer.feed
-            assert end
-            error = None if end.cause is None else type(end.cause).__name__
-            take_report(Report(end.phase.as_ending, feed.end, feed.first_chunk_at, error, producer.unsaved))
-
-        producer.call_on(SETTLE, partial(self.services.user_threads.spawn_soon, report))
 
 
 def _refusal(keys: Keys, phase: Phase) -> Error:

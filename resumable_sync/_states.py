@@ -26,6 +26,7 @@ class Phase(StrEnum):
     LOST = "lost"
     DELETED = "deleted"
     REPLACED = "replaced"  # another life has begun
+    RECOVERED = "recovered"  # as REPLACED, told only to an owner: another attempt carries on its work
     UNKNOWN = "unknown"
     UNREACHABLE = "unreachable"  # never stored: Redis gave no answer or a claim was withdrawn, so try again
 
@@ -45,4 +46,4 @@ class Phase(StrEnum):
         """A producer's outcome, in public words."""
         if self in (Phase.DELETED, Phase.UNREACHABLE):
             return StreamState.CANCELLED
-        return StreamState.LOST if self is Phase.REPLACED else StreamState(self.value)
+        return StreamState.LOST if self in (Phase.REPLACED, Phase.RECOVERED) else StreamState(self.value)

@@ -1,26 +1,26 @@
 """Celery tasks that write a resumable stream."""
 
 import inspect
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NoReturn
 
 from celery import Celery, current_task, shared_task, uuid
 from celery.exceptions import Ignore, Retry
 
 from ._context import ResumableStreamContext, engine_of
-from ._errors import BackendUnavailable, StreamCancelled, StreamExists, StreamSuperseded
+from ._errors import BackendUnavailable, ProducerLost
 from ._options import Seconds, seconds
-from ._producing.current import running
-from ._producing.writer import StreamWriter, call_stop_callbacks, stream_of
+from ._producing.delivery import Delivery
+from ._producing.forms import StreamOptionArguments, StreamOptions
+from ._producing.life import End
+from ._states import Phase
 from ._tasks import reservations
 from ._tasks.reservations import comes_again, reservation_time
 from ._tasks.time_limits import TimeLimits
 
 __all__ = ["streaming_task"]
-
-_Chunks = Generator[str | None, None, Any]
 
 
 def streaming_task(
@@ -30,22 +30,24 @@ def streaming_task(
     queue_timeout: Seconds = 3600,
     append: bool = False,
     **options: Any,
-) -> Callable[[Callable[..., _Chunks]], Any]:
-    """Make a generator function a task whose id is a stream's id. Other options are Celery's own.
+) -> Callable[[Callable[..., Any]], Any]:
+    """Make a function that gives a source a task, whose id is a stream's id.
 
     With `app=None` it is a shared task. `context` may be a function that returns the context.
     The stream is reserved before the task is queued, until its ETA plus `queue_timeout` seconds.
     With `append`, a retry's text follows that of the attempt before it, and does not replace it.
-    Raises `TypeError` for a function that is no generator.
+    `on_end` and `unwatched_timeout` are as for `start`. Other options are Celery's own.
     """
     if not isinstance(context, ResumableStreamContext) and not callable(context):
         raise TypeError(f"context must be a ResumableStreamContext or give one, not {type(context).__name__}")
+    given = {name: options.pop(name) for name in StreamOptionArguments.__annotations__ if name in options}
     # Options become members of the task's class. Unlike a base class of ours, that leaves Celery to pick
     # the app's own base when it is ready to.
     members = {
         "stream_context": staticmethod(context if callable(context) else lambda: context),
         "queue_timeout": seconds("queue_timeout", queue_timeout),
         "stream_append": append,
+        "stream_options": StreamOptions.parse(given),
         "__init__": _init,
         "apply_async": _apply_async,
         "apply_async_on_commit": _apply_async_on_commit,
@@ -54,17 +56,12 @@ def streaming_task(
         "__call__": _call,
     }
 
-    def decorate(body: Callable[..., _Chunks]) -> Any:
-        if not inspect.isgeneratorfunction(inspect.unwrap(body)):
-            raise TypeError(
-                f"streaming_task needs a function that yields str; {body.__name__} does not yield"
-            )
-
+    def decorate(body: Callable[..., Any]) -> Any:
         # Celery wraps `autoretry_for` around this function, so the claim and the draining happen inside it.
         @wraps(body)
         def run(*args: Any, **kwargs: Any) -> Any:
-            chunks, attempt = body(*args, **kwargs), _attempt_of(current_task)
-            return attempt.drain(chunks) if attempt and not attempt.writer else chunks
+            make_stream, attempt = partial(body, *args, **kwargs), _attempt_of(current_task)
+            return attempt.drain(make_stream) if attempt and not attempt.delivery else make_stream()
 
         run.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
         register: Any = shared_task if app is None else app.task
@@ -78,72 +75,51 @@ class _Attempt:
 
     def __init__(self, task: Any) -> None:
         self.task = task
-        self.writer: StreamWriter | None = None
-        self.released = False
+        self.delivery: Delivery | None = None
         self.eager_retry: Retry | None = None
 
-    def drain(self, chunks: _Chunks) -> Any:
-        self.task.request.stream_reached = True
-        try:
-            engine = engine_of(self.task.stream_context())
-            keys = engine.keys(self.task.request.id)
-            self.writer = engine.writer(keys, "deliver", append=self.task.stream_append)
-            return self._write_all(self.writer, chunks)
-        except (StreamCancelled, StreamExists, StreamSuperseded) as error:
-            if error.stream_id != str(self.task.request.id):
-                raise
-            if isinstance(error, StreamCancelled):
-                self._mark_revoked()
-                raise Ignore from None  # it passes through `autoretry_for`, and stores no result
-            raise Ignore(reservations.DUPLICATE) from None
-
-    def _write_all(self, writer: StreamWriter, chunks: _Chunks) -> Any:
-        token = running.set(stream := stream_of(writer))
-        try:
-            with (
-                closing(chunks),
-                TimeLimits(self.task, chunks, partial(call_stop_callbacks, writer)) as limits,
-            ):
-                while True:
-                    chunk = limits.next_chunk()
-                    try:
-                        if not self.released:  # a `finally` may yield while its Retry is on the way out
-                            writer.write("" if chunk is None else chunk)
-                    except BaseException as error:
-                        if isinstance(error, Exception):
-                            raise
-                        limits.pending = error  # gevent's pool raises its limit wherever the task waits
-        except Exception as end:
-            if stream.stopped:  # however the task has ended, the stop is why
-                writer.write("")  # which raises it
-            if isinstance(end, StopIteration):
-                return end.value
-            raise
-        finally:
-            running.reset(token)
+    def drain(self, make_stream: Callable[[], Any]) -> Any:
+        task, engine = self.task, engine_of(self.task.stream_context())
+        task.request.stream_reached = True
+        delivery = engine.launcher.deliver(
+            engine.keys(task.request.id), task.stream_options, append=task.stream_append
+        )
+        if isinstance(delivery, Phase):
+            self._give_way(delivery)
+        self.delivery = delivery
+        with TimeLimits(task, delivery.producer) as limits:
+            delivery.drain(lambda: limits.watch(make_stream()))
+        if delivery.producer.interrupted:
+            self._give_way(delivery.finish(End(Phase.LOST)))
+        return limits.result
 
     def release(self, timeout: float) -> None:
-        if self.writer and not self.released:
-            self.released = True
-            self.writer.release(timeout)
+        if self.delivery:
+            self.delivery.finish(End(Phase.PENDING, None, timeout))
 
     def finish(self, error: BaseException | None) -> None:
-        task = self.task
         if isinstance(error, Retry):
-            self.release(reservation_time(task, error.when))
-        elif error and comes_again(task, error):
-            self.release(task.queue_timeout)
-        if self.writer and not self.released:
-            self.writer.__exit__(None, None if isinstance(error, Ignore) else error, None)
-
-    def _mark_revoked(self) -> None:
-        """Or whoever waits for the result would hang."""
-        task, request = self.task, self.task.request
-        if not request.is_eager:
-            reason = "its stream was cancelled"
-            task.backend.mark_as_revoked(
-                request.id, reason, request=request, store_result=not task.ignore_result
+            self.release(reservation_time(self.task, error.when))
+        elif error and comes_again(self.task, error):
+            self.release(self.task.queue_timeout)
+        elif self.delivery:
+            self.delivery.finish(
+                End(Phase.DONE) if error is None or isinstance(error, Ignore) else End(Phase.FAILED, error)
             )
+
+    def _give_way(self, phase: Phase) -> NoReturn:
+        """`Ignore` passes through `autoretry_for`, and stores no result."""
+        task, request = self.task, self.task.request
+        if phase is Phase.LOST:
+            raise ProducerLost(request.id, "its context was closed")
+        if phase in (Phase.DONE, Phase.REPLACED):
+            raise Ignore(reservations.DUPLICATE)
+        if not request.is_eager:  # or whoever waits for the result would hang
+            stores = not task.ignore_result
+            task.backend.mark_as_revoked(
+                request.id, "its stream was cancelled", request=request, store_result=stores
+            )
+        raise Ignore
 
 
 def _attempt_of(task: Any) -> _Attempt | None:

@@ -18,7 +18,7 @@ from resumable_sync import BackendUnavailable, Ending
 from resumable_sync.django import get_context, stream_response
 
 settings.configure(
-    SECRET_KEY=os.environ.get("SECRET_KEY") or secrets.token_hex(),  # several workers need the same one
+    SECRET_KEY=os.environ.get("SECRET_KEY") or secrets.token_hex(),  # set it to outlast a restart
     ALLOWED_HOSTS=["127.0.0.1", "localhost"],
     ROOT_URLCONF=__name__,
     INSTALLED_APPS=["django.contrib.staticfiles", "resumable_sync"],  # for follow.js
@@ -44,37 +44,46 @@ def answer_to(question: str):
 
 
 def save(ending: Ending):
-    cache.set(ending.stream_id, {"text": ending.text, "state": ending.state}, None)  # stands for your model
+    saved = {"text": ending.text, "state": ending.state, "attempt": ending.attempt}
+    if cache.get(ending.stream_id, saved)["attempt"] <= ending.attempt:  # the cache stands for your model
+        cache.set(ending.stream_id, saved, None)
 
 
-def own_answer(request, stream_id: str) -> str:
-    if stream_id not in request.session.get("answers", []):
-        raise Http404
-    return stream_id
+def question_of(request, stream_id: str) -> str:
+    """Raises unless the answer is this visitor's."""
+    for asked_id, question in request.session.get("asked", []):
+        if asked_id == stream_id:
+            return question
+    raise Http404
 
 
 def page(request):
-    answers = request.session.get("answers", [])
+    asked = request.session.get("asked", [])
     if request.method == "GET":
-        latest = {"stream_id": answers[-1], "saved": cache.get(answers[-1])} if answers else {}
-        return render(request, "chat.html", latest)
-    stream_id = secrets.token_urlsafe(16)
+        stream_id = asked[-1][0] if asked else ""
+        saved = cache.get(stream_id)
+        over = saved and saved["state"] != "lost"  # a lost answer may yet be recovered
+        return render(request, "chat.html", {"stream_id": stream_id, "saved": saved if over else None})
+    stream_id, question = secrets.token_urlsafe(16), request.POST.get("question", "")[:200]
     try:
-        get_context().start(stream_id, partial(answer_to, request.POST.get("question", "")), on_end=save)
+        get_context().start(stream_id, partial(answer_to, question), on_end=save)
     except BackendUnavailable:
         problem = "The chat cannot answer just now. Try again in a moment."
         return render(request, "chat.html", {"problem": problem}, status=503)
-    request.session["answers"] = [*answers[-19:], stream_id]
+    request.session["asked"] = [*asked[-2:], (stream_id, question)]  # a cookie has room for no more
     return redirect("/")
 
 
 def follow(request, stream_id: str):
-    return stream_response(request, own_answer(request, stream_id))
+    """If the answer's worker has died, this one takes it up."""
+    again = partial(answer_to, question_of(request, stream_id))
+    return stream_response(request, stream_id, recover=again, on_end=save)
 
 
 @require_POST
 def stop(request, stream_id: str):
-    get_context().cancel(own_answer(request, stream_id))
+    question_of(request, stream_id)
+    get_context().cancel(stream_id)
     return HttpResponse(status=204)
 
 

@@ -1,8 +1,10 @@
-"""A chat whose answers survive a reload. Run it with scripts/demo."""
+"""A chat whose answers survive a reload and, with a real Redis, their server. Run it with scripts/demo."""
 
 import os
 import secrets
+from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 
 from database import Message, db, set_up
 from flask import Flask, abort, render_template, request, session
@@ -28,31 +30,36 @@ def ask():
         return {"problem": "Type a question first."}, 400
     message = Message(id=secrets.token_urlsafe(16), user=user(), question=question)
     db.session.add(message)
-    streams.context.start(message.id, partial(answer, history()), on_end=save)
+    streams.context.start(message.id, source_of(message), on_end=save)
     db.session.commit()  # the model is asked only once this view has succeeded
     return message.as_json(), 201
 
 
+def source_of(message: Message):
+    return partial(answer, history(until=message))
+
+
 def save(ending: Ending):
-    """Runs once however the answer ends, and before the page hears of the end."""
-    message = db.session.get_one(Message, ending.stream_id)
-    message.answer, message.state = ending.text, ending.state
+    """Runs however an attempt ends, before the page hears of that. A later attempt's save must stay."""
+    row = db.update(Message).where(Message.id == ending.stream_id, Message.attempt <= ending.attempt)
+    db.session.execute(row.values(answer=ending.text, state=ending.state, attempt=ending.attempt))
     db.session.commit()
 
 
 @app.get("/messages/<message_id>/stream")
 def follow(message_id: str):
-    return streams.response(own(message_id), format="json")
+    """If the answer's worker has died, this one takes it up."""
+    return streams.response(message_id, format="json", recover=source_of(own(message_id)), on_end=save)
 
 
 @app.post("/messages/<message_id>/stop")
 def stop(message_id: str):
-    return {"stopped": streams.context.cancel(own(message_id))}
+    return {"stopped": streams.context.cancel(own(message_id).id)}
 
 
 @app.get("/messages/<message_id>")
 def one(message_id: str):
-    return so_far(db.session.get_one(Message, own(message_id)))
+    return so_far(own(message_id))
 
 
 @app.get("/")
@@ -61,22 +68,11 @@ def page():
 
 
 def so_far(message: Message) -> dict:
-    """A running answer's text is in Redis. So is that of one whose worker was killed before it could save."""
-    if message.state != "running":
-        return message.as_json()
-    try:
-        snapshot = streams.context.snapshot(message.id)
-    except BackendUnavailable:
-        return message.as_json()
-    except (StreamNotFound, StreamExpired):
-        text = ""
-    else:
-        if snapshot.state != "lost":
-            return {**message.as_json(), "answer": snapshot.text, "cursor": snapshot.cursor}
-        text = snapshot.text
-    unsaved = db.update(Message).filter_by(id=message.id, state="running")  # `save` may have run meanwhile
-    db.session.execute(unsaved.values(answer=text, state="lost"))
-    db.session.commit()
+    """An answer that is running, or was lost and may be recovered, has its text in Redis."""
+    if message.state in ("running", "lost"):
+        with suppress(BackendUnavailable, StreamNotFound, StreamExpired):
+            now = streams.context.snapshot(message.id)
+            return {**message.as_json(), "answer": now.text, "cursor": now.cursor, "state": "running"}
     return message.as_json()
 
 
@@ -91,18 +87,19 @@ def user() -> str:
     return session.setdefault("user", secrets.token_urlsafe(16))
 
 
-def own(message_id: str) -> str:
+def own(message_id: str) -> Message:
     message = db.session.get(Message, message_id)
-    return message_id if message and message.user == user() else abort(404)
+    return message if message and message.user == user() else abort(404)
 
 
 def chat() -> list[Message]:
     return list(db.session.scalars(db.select(Message).filter_by(user=user()).order_by(Message.asked_at)))
 
 
-def history() -> list[dict]:
-    turns = [[("user", each.question), ("assistant", each.answer)] for each in chat()]
-    return [{"role": role, "content": text} for turn in turns for role, text in turn if text]
+def history(until: Message) -> list[dict]:
+    earlier = takewhile(lambda each: each is not until, chat())
+    turns = [turn for each in earlier for turn in [("user", each.question), ("assistant", each.answer)]]
+    return [{"role": role, "content": text} for role, text in [*turns, ("user", until.question)] if text]
 
 
 if __name__ == "__main__":

@@ -21,13 +21,14 @@ class Message(db.Model):
     question: Mapped[str]
     answer: Mapped[str] = mapped_column(default="")
     state: Mapped[str] = mapped_column(default="running")
+    attempt: Mapped[int] = mapped_column(default=0)  # the one whose answer this is
 
     def as_json(self) -> dict:
         return {"id": self.id, "question": self.question, "answer": self.answer, "state": self.state}
 
 
 def set_up(app: Flask) -> None:
-    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///chat.sqlite3"  # in the instance folder
+    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///messages.sqlite3"  # in the instance folder
     db.init_app(app)
     with app.app_context(), suppress(OperationalError):  # another worker has just made the table
         db.create_all()

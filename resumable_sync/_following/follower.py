@@ -40,7 +40,7 @@ class Follower:
         self._runtime = feeds.services.runtime
         self._wakeup = self._runtime.wakeup()
         self._stalled_since = 0.0
-        self._ended = False
+        self.has_ended = False
         if feed:
             feed.wakeups.add(self._wakeup)
             self.state.use(feed)
@@ -81,7 +81,7 @@ class Follower:
                 self._stalled_since = 0.0
                 return step
             if step is not WAIT and step is Step.END:
-                self._ended = True
+                self.has_ended = True
                 self.close()
                 break
             if getpid() != self._runtime.pid:
@@ -108,7 +108,7 @@ class Follower:
             self._wakeup.wait_until(
                 deadline if step is WAIT and not held_back else time.monotonic() + RETRY_DELAY
             )
-        if self._ended and (error := state.error()):
+        if self.has_ended and (error := state.error()):
             raise error
         return None
 

@@ -83,6 +83,15 @@ def be_impatient() -> None:
     _impatient = True
 
 
+def warn_if_in_a_job() -> None:
+    """RQ's and Celery's child processes leave by `os._exit`, which runs no exit hook."""
+    rq, billiard = sys.modules.get("rq"), sys.modules.get("billiard.process")
+    if (rq and "RQ_JOB_ID" in os.environ and rq.get_current_job()) or (
+        billiard and billiard.current_process().name.startswith("ForkPoolWorker")
+    ):
+        logger.warning("This worker process can exit before a stream that start() runs has ended. Use run().")
+
+
 def catch_term() -> None:
     """Put our handler in front of whichever SIGTERM has. Only the main thread can."""
     global _earlier_handler

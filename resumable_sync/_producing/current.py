@@ -4,20 +4,29 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from .._options import blocking_function
+from .._process import shutdown
 from .._process.services import Services
 from .._request.surroundings import Surroundings
-from .life import INTERRUPT
+from .._states import Phase
+from .life import INTERRUPT, End
 from .producer import Producer
 
 
 class CurrentStream:
     """What `current_stream()` returns. Any thread may use it."""
 
-    def __init__(self, services: Services, producer: Producer, surroundings: Surroundings | None) -> None:
+    def __init__(
+        self,
+        services: Services,
+        producer: Producer,
+        surroundings: Surroundings | None,
+        read_earlier: Callable[[], str] = str,
+    ) -> None:
+        self._read_earlier = read_earlier
         self._threads = services.user_threads
         self._producer = producer
         self._surroundings = surroundings
@@ -31,6 +40,32 @@ class CurrentStream:
     def stopped(self) -> bool:
         """Whether a cancel, a delete, a takeover, a limit or a shutdown has stopped the stream."""
         return self._producer.interrupted
+
+    @property
+    def attempt(self) -> int:
+        """1, and one more for each recovery, retry or new start."""
+        return self._producer.claim.attempt
+
+    @cached_property
+    def earlier_text(self) -> str:
+        """The text that earlier attempts have left, or `""`."""
+        return self._read_earlier()
+
+    @property
+    def draining(self) -> bool:
+        """Whether this process has been told to stop."""
+        return shutdown.stopping()
+
+    def hand_over(self) -> None:
+        """End this attempt as `LOST`, with its text stored, for another process to recover.
+
+        Raises `RuntimeError` in a task, whose queue retries it, and if the stream has ended already.
+        """
+        if self._producer.claim.is_a_task:
+            raise RuntimeError("hand_over() does not work in a task: have its queue retry it")
+        if not self._producer.finish(End(Phase.LOST)):
+            why = "has been stopped" if self.stopped else "has ended or been handed over already"
+            raise RuntimeError(f"stream {self.id!r} cannot be handed over: it {why}")
 
     def on_stop(self, callback: Callable[[], object]) -> None:
         """Have `callback` called once, from another thread or greenlet, if the stream is stopped.

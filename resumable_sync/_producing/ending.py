@@ -15,11 +15,15 @@ from .surrogates import without_halves
 
 @dataclass(frozen=True)
 class Ending:
-    """How a stream ended, for `on_end`. `error` is the exception of a failed one, and else None."""
+    """How a stream ended, for `on_end`. `error` is the exception of a failed one, and else None.
+
+    `attempt` counts from 1. Of two endings of a stream, the one with the higher attempt is the later.
+    """
 
     stream_id: str
     state: StreamState
     error: BaseException | None
+    attempt: int
     _segments: list[Chunks] = field(repr=False)  # logs hold no stream text
 
     @cached_property
@@ -40,7 +44,13 @@ def call_on_end(on_end: Callable[[Ending], object], producer: Producer, surround
         return
     try:
         segments = [chunks for _, chunks in producer.feed.segments]
-        ending = Ending(producer.keys.stream_id, life.end.phase.as_ending, life.end.cause, segments)
+        ending = Ending(
+            producer.keys.stream_id,
+            life.end.phase.as_ending,
+            life.end.cause,
+            producer.claim.attempt,
+            segments,
+        )
         name = f"on_end of stream {ending.stream_id!r}"
         saved = ending.state if surroundings.call(name, partial(call_as, None, on_end, ending)) else None
     finally:

@@ -7,7 +7,7 @@ and Django's ORM would refuse to work in any of them.
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,11 +21,13 @@ from .producer import Producer
 _TIME_SLICE = 0.01
 _ROOM_POLL = 0.002
 
+Add = Callable[[tuple[str], bool], bool]  # as `Producer.add`
+
 _loops: dict[Runtime, list[asyncio.AbstractEventLoop]] = {}  # a list is empty while its loop starts
 _lock = short_lock()
 
 
-def drain(runtime: Runtime, producer: Producer, source: Any, surroundings: Surroundings) -> None:
+def drain(runtime: Runtime, producer: Producer, add: Add, source: Any, surroundings: Surroundings) -> None:
     """Blocks until the source is closed, and raises what it raised."""
     errors: list[BaseException | None] = []
     ended = Condition(runtime)
@@ -33,18 +35,22 @@ def drain(runtime: Runtime, producer: Producer, source: Any, surroundings: Surro
     async def work() -> None:
         error = None
         try:
-            await _add_all(producer, source)
+            await _add_all(producer, add, source)
         except BaseException as failure:  # a SystemExit would stop the loop, and with it every other source
             error = failure
         errors.append(error)
         ended.notify()
 
     loop = _loop(runtime)
-    if not surroundings.run_on_loop(loop, work):
-        task = asyncio.run_coroutine_threadsafe(work(), loop)  # with this thread's context variables
-        while not ended.wait_for(lambda: errors, 60):
-            pass
-        del task  # held until here, since the loop keeps only a weak reference
+    try:
+        if not surroundings.run_on_loop(loop, work):
+            task = asyncio.run_coroutine_threadsafe(work(), loop)  # with this thread's context variables
+            while not ended.wait_for(lambda: errors, 60):
+                pass
+            del task  # held until here, since the loop keeps only a weak reference
+    except BaseException:  # a task's time limit has interrupted the wait, so cancel the source
+        producer.call_stop_callbacks()
+        raise
     if (error := errors.pop()) is not None:
         raise error if isinstance(error, Exception) else RuntimeError(f"the source raised {error!r}")
 
@@ -53,7 +59,7 @@ def close_unused(source: Any) -> None:
     asyncio.run_coroutine_threadsafe(_close(source), _loop(current()))
 
 
-async def _add_all(producer: Producer, source: Any) -> None:
+async def _add_all(producer: Producer, add: Add, source: Any) -> None:
     loop, task, closing = asyncio.get_running_loop(), asyncio.current_task(), False
 
     def cancel() -> None:
@@ -70,12 +76,12 @@ async def _add_all(producer: Producer, source: Any) -> None:
                     f"an async make_stream must give an async iterable, not {type(source).__name__}"
                 )
         chunks = aiter(source)
-        feed, pause_at = producer.feed, time.monotonic() + _TIME_SLICE
+        pause_at = time.monotonic() + _TIME_SLICE
         async for chunk in chunks:
-            segment = feed.tail
-            if not producer.add((chunk,), may_wait=False):
+            segment = producer.feed.tail
+            if not add((chunk,), False):
                 break
-            while segment is not feed.tail and not producer.has_room():
+            while segment is not producer.feed.tail and not producer.has_room():
                 await asyncio.sleep(_ROOM_POLL)
             if time.monotonic() > pause_at:  # a source that never waits must not hold up the others
                 await asyncio.sleep(0)

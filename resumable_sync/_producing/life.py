@@ -78,8 +78,10 @@ SEND, INTERRUPT, SAVE, SETTLE, END_READERS = Effect  # as module names, which ar
 def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tuple[Effect, ...]]:
     """The next state, and what must be done on the way. An event that has no case here changes nothing."""
     match life, event, detail:
-        case Open(), Event.FINISHED, End() as end:
-            return Sealing(end) if life.has_on_end else Storing(end), (SEND,)
+        case Open(), Event.FINISHED, End() as end:  # one that is left for a retry has no ending to save
+            return Sealing(end) if life.has_on_end and end.phase is not Phase.PENDING else Storing(end), (
+                SEND,
+            )
         case Open(), Event.STOPPED, End() as end:
             return Sealing(end) if life.has_on_end else Storing(end), (SEND, INTERRUPT)
         case Storing(end, saved), Event.CLOSED, Phase() | None as phase:
@@ -87,6 +89,12 @@ def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tu
         case Open(), Event.WITHDRAWN, _:
             return Settled(End(Phase.UNREACHABLE)), (SETTLE,)
 
+        case (
+            Sealing() | Saving(),
+            Event.CLOSED,
+            Phase.RECOVERED,
+        ):  # the next attempt's save is the one to keep
+            return Settled(End(Phase.REPLACED)), (SETTLE, END_READERS)
         case Sealing(end), Event.CLOSED, Phase() as phase:  # deleted or taken over, so readers need not wait
             return Saving(_as_decided(end, phase), now), (SAVE, END_READERS)
         case Sealing(end), Event.SEALED | Event.CLOSED | Event.REDIS_FAILED, Phase() | None as phase:
@@ -105,4 +113,6 @@ def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tu
 
 def _as_decided(end: End, phase: Phase | None) -> End:
     """Redis has the last word on an ending: a cancel may have reached it first."""
+    if phase is Phase.RECOVERED:
+        return End(Phase.REPLACED)
     return end if phase is None or phase is end.phase else End(phase)

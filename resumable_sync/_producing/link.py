@@ -45,7 +45,7 @@ class Change(NamedTuple):
 class State(Enum):
     SENDING = auto()
     RENEWING = auto()
-    RESTORING = auto()  # Redis has lost the stream, so it is claimed again
+    RESTORING = auto()  # it is claimed again, since Redis has lost it or its text is to be replaced
     GIVING_UP = auto()  # the log cannot be completed, so readers elsewhere are to be told `lost`
     CLOSED = auto()  # nothing more is sent; an open source runs on for this process's readers
 
@@ -83,6 +83,12 @@ class Link:
     def note_follower(self) -> None:
         self._follower_came = self._due = True
 
+    def replace_text(self, claim: Claim, feed: Feed) -> None:
+        self._claim, self._feed, self._head, self._cursor = claim, feed, claim.head, FeedCursor(feed)
+        self.stored, self._units, self._long_chunk, self._due = 0, 0, "", True
+        if self.state is not CLOSED:
+            self.state = RESTORING
+
     def drop_unsent(self) -> None:
         """Only once it is closed: let the feed forget what will never be sent."""
         self.stored = self._feed.end
@@ -101,11 +107,9 @@ class Link:
                 [Change(owner, self._head, b"running", self._report(life))],
             )
         elif self.state is RESTORING:
-            script, self._in_flight = scripts.CLAIM, [self._claim.to_restore]
+            script, self._in_flight = scripts.CLAIM, [self._claim.to_restore()]
         else:
-            self._in_flight = [
-                Change(owner, ANY_HEAD, b"end", b"lost   ")
-            ]  # its other three fields are empty
+            self._in_flight = [Change(owner, ANY_HEAD, b"end", b"incomplete   ")]  # with three empty fields
         return script, self._in_flight, chunks
 
     def answered(self, answers: list[bytes | int]) -> Phase | None:
@@ -113,8 +117,9 @@ class Link:
         changes, self._in_flight, news = self._in_flight, (), None
         if self.state is CLOSED:
             return None
-        if self.state is RESTORING:  # a renewal will tell whether that worked
-            self.state = RENEWING
+        if self.state is RESTORING:
+            # A renewal will tell whether that worked. Any other answer is about text that has been replaced.
+            self.state = RENEWING if changes[0] == self._claim.to_restore() else RESTORING
             return None
         for (_, _, action, value, batch), answer in zip(changes, answers, strict=True):
             if isinstance(answer, int):  # it was done, and this many subscribers heard of it

@@ -2,7 +2,7 @@
 
 import time
 
-from .._feed import SEGMENT_CHUNKS, Feed
+from .._feed import SEGMENT_CHUNKS, Feed, unpacked
 from .._process.runtime import short_lock
 from .._redis.keys import Keys
 from .._redis.store import Claim, offsets
@@ -14,13 +14,22 @@ _CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
 class LocalFeed(Feed):
     __slots__ = ("_limit", "_room_until", "_surrogates", "first_chunk_at", "replaced")
 
-    def __init__(self, keys: Keys, claim: Claim, limit: int, *, keeps_all: bool) -> None:
-        super().__init__(keys, claim.life, offsets(claim.head)[0], keeps_all=keeps_all)
+    def __init__(self, keys: Keys, claim: Claim, limit: int, earlier: list[str]) -> None:
+        """`earlier` is all of the text that the claim has kept, or empty if that is left to the log."""
+        length = offsets(claim.head)[0]
+        super().__init__(
+            keys, claim.life, 0 if earlier else length, keeps_all=claim.terms.has_on_end or bool(earlier)
+        )
         self.replaced = claim.replaced  # an earlier life of the id may have shown text
-        self.first_chunk_at = 0.0
-        self._limit = limit
-        self._room_until = -1
+        self._limit = max(limit, length)
         self._surrogates = SurrogateJoiner()
+        self.first_chunk_at, self._room_until = 0.0, -1
+        for chunk in earlier:
+            self.add(chunk, 0, joined=True)
+        self.first_chunk_at, self._room_until = 0.0, -1  # so that the first new chunk notes its time
+
+    def text(self) -> str:
+        return "".join("".join(unpacked(chunks)) for _, chunks in self.segments)
 
     def add(self, chunk: str, needed_from: int, joined: bool = False) -> bool:
         """Returns False if the text would be too long. Text before `needed_from` may be forgotten."""

@@ -13,7 +13,7 @@ from .._process.services import Services
 from .._redis import batches
 from .._redis.keys import Keys, inbox_channel
 from .._redis.listener import Listener
-from .._redis.store import ClaimMode, Store, Terms, new_token
+from .._redis.store import ClaimMode, Store, Terms, new_token, offsets
 from .._states import Phase
 from .life import SETTLE, Event, Saving, Sealing
 from .local import Backlogs
@@ -72,7 +72,9 @@ class Outbox:
             claim = self._store.claim(keys, mode, owner, self._inbox, options.lease, terms)
             if isinstance(claim, Phase):
                 return claim
-            producer = Producer(services, self._store.client, self._backlogs, keys, claim)
+            needs_text = mode == "recover" or terms.has_on_end
+            earlier = self._store.read_chunks(keys, offsets(claim.head)[0]) if needs_text else []
+            producer = Producer(services, self._store.client, self._backlogs, keys, claim, earlier)
             producer.call_on(SETTLE, partial(self._remove, owner))
             with self._lock:
                 self._by_owner[owner] = self.latest[keys.stream_id] = producer
@@ -127,7 +129,7 @@ class Outbox:
             with self._lock:
                 if owner in self._claiming:
                     self._claiming[owner] = True
-            if kind == batches.NOTICE and (producer := self._by_owner.get(owner)):
+            if kind == batches.NOTICE and (producer := self._by_owner.get(owner.removesuffix("+"))):
                 producer.notice(Phase(body))
         except ValueError:
             pass  # not ours, or from a later release

@@ -38,6 +38,7 @@ _UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and fo
 _WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua has it too
 _BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
 _OUTAGE_BYTES = 64 * 2**20  # in an outage it runs on, until the process holds this much
+_NOTHING_TO_SAVE = (Phase.UNREACHABLE, Phase.PENDING, Phase.REPLACED)  # withdrawn, or left to another attempt
 
 
 class Producer:
@@ -49,13 +50,18 @@ class Producer:
     route = scripts.Route()
 
     def __init__(
-        self, services: Services, client: Client, backlogs: Backlogs, keys: Keys, claim: Claim
+        self,
+        services: Services,
+        client: Client,
+        backlogs: Backlogs,
+        keys: Keys,
+        claim: Claim,
+        earlier: list[str],
     ) -> None:
-        has_on_end = claim.terms.has_on_end
         self.script = scripts.APPEND  # that of the exchange in flight
         self.keys, self.claim = keys, claim
-        self.life: Life = Open(has_on_end)
-        self.feed = LocalFeed(keys, claim, services.options.max_stream_size, keeps_all=has_on_end)
+        self.life: Life = Open(claim.terms.has_on_end)
+        self.feed = LocalFeed(keys, claim, services.options.max_stream_size, earlier)
         self.link = Link(claim, self.feed)
         self._services, self._client, self._backlogs = services, client, backlogs
         self._send_arranged = False  # so a new chunk need not arrange another
@@ -73,7 +79,7 @@ class Producer:
     def unsaved(self) -> bool:
         """Whether it has an `on_end` that has not returned for its present ending."""
         life = self.life
-        if not self.claim.terms.has_on_end or not life.end or life.end.phase is Phase.UNREACHABLE:
+        if not self.claim.terms.has_on_end or not life.end or life.end.phase in _NOTHING_TO_SAVE:
             return False
         return not isinstance(life, Storing | Settled) or life.saved is not life.end.phase.as_ending
 
@@ -85,7 +91,7 @@ class Producer:
             if getpid() != runtime.pid:
                 return False  # after a fork the lock may be held for ever, so return before taking it
             if type(chunk) is not str:
-                chunk = _plain(chunk)
+                chunk = plain_chunk(chunk)
             with lock:  # `stop` takes it too, so whatever a reader here is shown is also sent
                 if self.life.end:
                     return False
@@ -103,6 +109,18 @@ class Producer:
             if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
                 runtime.pace(now)
         return True
+
+    def replace_text(self) -> None:
+        """Begin another life of the stream, with no text. For the thread that adds."""
+        with self._lock:
+            if self.life.end:
+                return
+            old, self.claim = self.feed, self.claim.for_new_text()
+            self.feed = LocalFeed(self.keys, self.claim, self._services.options.max_stream_size, [])
+            self.link.replace_text(self.claim, self.feed)
+        self._backlogs.note(old, 0)
+        old.finish(Phase.REPLACED)
+        self._act_on_link()
 
     def flush(self) -> None:
         if self._send_arranged and not self.link.failing_since:
@@ -327,7 +345,7 @@ class Producer:
         self.fail_at_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
 
 
-def _plain(chunk: object) -> str:
+def plain_chunk(chunk: object) -> str:
     """Readers here must get what Redis would give them, whatever a subclass does when it is formatted."""
     if chunk is None:
         return ""

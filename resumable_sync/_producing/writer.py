@@ -75,7 +75,7 @@ class StreamWriter(io.TextIOBase):
 
         If it has been stopped already, `callback` is called now. Raises `TypeError` unless it is a function.
         """
-        stream_of(self).on_stop(callback)
+        CurrentStream(self._services, self._producer, None).on_stop(callback)
 
     def close(self) -> None:
         """End the stream as leaving the `with` block does."""
@@ -132,11 +132,3 @@ class StreamWriter(io.TextIOBase):
         if self._phase is None:
             return ValueError(f"the writer of stream {stream_id!r} belongs to the parent process")
         return ValueError(f"the writer of stream {stream_id!r} is closed")
-
-
-def stream_of(writer: StreamWriter) -> CurrentStream:
-    return CurrentStream(writer._services, writer._producer, None)
-
-
-def call_stop_callbacks(writer: StreamWriter) -> None:
-    writer._producer.call_stop_callbacks()

@@ -11,21 +11,21 @@ from .keys import Keys
 class Script:
     """One that is `shared` takes any number of streams, and gives one value for each."""
 
-    def __init__(self, name: str, *, shared: bool = False, bulky: bool = False) -> None:
+    def __init__(self, *names: str, shared: bool = False, bulky: bool = False) -> None:
         self.shared = shared
         self.bulky = bulky  # its replies are large, so it keeps off the connection that cancels and renews
         folder = files(__package__) / "lua"
-        text = "".join((folder / f"{part}.lua").read_text("utf-8") for part in ("common", name))
+        text = "".join((folder / f"{part}.lua").read_text("utf-8") for part in ("common", *names))
         # A user's own publisher sends the source with every call.
         lines = (line.partition("-- ")[0].strip() for line in text.splitlines())
         self.source = "\n".join(line for line in lines if line.strip("-"))
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
-APPEND = Script("append", shared=True)
+APPEND = Script("recovery", "append", shared=True)
 # A full Redis lets a script write once a renewal in it has. So renewals never share a script with text.
-RENEW = Script("append", shared=True)
-CLAIM = Script("claim", shared=True)
+RENEW = Script("recovery", "append", shared=True)
+CLAIM = Script("recovery", "claim", shared=True)
 STATUS = Script("status", shared=True)
 CANCEL = Script("cancel")
 DELETE = Script("delete")

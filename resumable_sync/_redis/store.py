@@ -13,7 +13,7 @@ from .._errors import BackendUnavailable
 from .._process.runtime import Wakeup
 from .._process.services import Services
 from .._states import Phase
-from . import scripts
+from . import batches, scripts
 from .client import Client, milliseconds
 from .keys import Keys
 from .scripts import Route, Runs, Script, Unavailable
@@ -27,7 +27,7 @@ ClaimMode = Literal[
     "write",
     "takeover",
     "deliver",
-    "restore",
+    "recover",
     "fail",
     "time out",
 ]
@@ -42,6 +42,7 @@ class Terms(NamedTuple):
     has_on_end: bool = False
     unwatched_timeout: float | None = None
     idle_timeout: float | None = None
+    recovers_source: bool = False
     has_inbox: bool = True
 
 
@@ -52,7 +53,27 @@ class Claim(NamedTuple):
     followed: bool
     head: bytes  # of the text that was kept
     terms: Terms
-    to_restore: tuple[bytes, ...]  # the arguments that claim the same life again, if Redis loses it
+    place: tuple[bytes, ...]  # the arguments that say where its producer is
+    tries: str  # see recovery.lua
+    ending: Phase | None = None  # for a recovery that only saves
+    message: str | None = None  # of that ending
+
+    @property
+    def attempt(self) -> int:
+        return int(self.tries.partition(",")[0] or 1)
+
+    @property
+    def is_a_task(self) -> bool:
+        return self.tries.endswith(",task")
+
+    def to_restore(self) -> tuple[bytes, ...]:
+        """The arguments that claim this life with no text: if Redis has lost it, or to replace the text."""
+        flags = b"e" * self.terms.has_on_end + b"r" * self.replaced
+        return b"restore", self.owner, self.life.encode(), *self.place, flags, self.tries.encode()
+
+    def for_new_text(self) -> "Claim":
+        """With another owner too, so that this producer stops if a failover brings the old text back."""
+        return self._replace(owner=self.owner + b"+", life=new_token(), replaced=True, head=b"0-0")
 
 
 class Status(NamedTuple):
@@ -155,30 +176,43 @@ class Store:
         self, keys: Keys, mode: ClaimMode, owner: str, inbox: bytes, span: float, terms: Terms = _NO_TERMS
     ) -> Claim | Phase:
         """Returns the phase that stands in the way, if one does."""
-        flags = b"a" * terms.append + b"e" * terms.has_on_end
+        flags = b"a" * terms.append + b"e" * terms.has_on_end + b"s" * terms.recovers_source
         watch = milliseconds(terms.unwatched_timeout) if terms.unwatched_timeout else b""
-        who = (
-            owner.encode(),
-            new_token().encode(),
-            inbox,
-            milliseconds(span),
-            watch,
-            self._process * bool(inbox),
+        token, place = owner.encode(), (inbox, milliseconds(span), watch, self._process * bool(inbox))
+        answer = self.call(
+            scripts.CLAIM, keys, mode.encode(), token, new_token().encode(), *place, flags, b""
         )
-        verdict, *rest = self.call(scripts.CLAIM, keys, mode.encode(), *who, flags).decode().split(" ")
+        verdict, *rest = answer.decode().split(" ", 7)
         if verdict != "claimed":
             return Phase(verdict)
-        life, replaced, followed, head = rest[0], rest[1] == "1", rest[2] != "0", rest[3].encode()
-        return Claim(
-            who[0], life, replaced, followed, head, terms, (b"restore", *who, flags + b"r" * replaced)
-        )
+        life, replaced, listeners, head, tries, ending, message = rest
+        claim = Claim(token, life, replaced == "1", listeners != "0", head.encode(), terms, place, tries)
+        return claim._replace(ending=Phase(ending), message=public_message(message)) if ending else claim
+
+    def read_chunks(self, keys: Keys, length: int) -> list[str]:
+        """The first `length` characters of a stream that the caller owns."""
+        chunks, offset = list[str](), 0
+        parts: list[str] = []  # of a long chunk
+        while offset < length:
+            before = offset
+            for _, start, end, kind, body in map(batches.parse, self.read(keys, offset).batches):
+                if start == offset < length:
+                    first, *others = batches.chunks_of(kind, body)
+                    offset = end
+                    parts.append(first)
+                    if kind in batches.WHOLE or end == length:
+                        chunks += ["".join(parts), *others]
+                        parts = []
+            if offset == before:
+                raise BackendUnavailable(keys.stream_id, "its text was lost or replaced while it was read")
+        return chunks
 
     def read(self, keys: Keys, offset: int, *, utf16: bool = False) -> Page:
         answer = self.call(scripts.READ, keys, b"%d" % offset, b"utf16" if utf16 else b"characters")
-        phase, life, replaced, head, has_text, first, message, kept, unsaved, *batches = answer
+        phase, life, replaced, head, has_text, first, message, kept, unsaved, *found = answer
         facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
         details = public_message(message), kept, bool(unsaved)
-        return Page(Phase(phase.decode()), life.decode(), *facts, batches, *details)
+        return Page(Phase(phase.decode()), life.decode(), *facts, found, *details)
 
     def status(self, keys: Keys) -> Status:
         return _status(self.call(scripts.STATUS, keys, b"look"))

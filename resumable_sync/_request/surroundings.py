@@ -60,14 +60,14 @@ class Surroundings:
         self._django = django and django.capture()
         self._flask = flask and flask.capture(view)
         self._frameworks = list(filter(None, (self._flask, self._django)))
-        self._scopes: list[Scope] = []
+        self._scopes: tuple[Scope, ...] = ()
         self._variables = contextvars.copy_context()
         if view:  # a stream that the source starts must not wait for this view, but has the same request
             self._variables.run(current_view.set, View(view.request, over=True))
 
     def add_scope(self, scope: Scope) -> None:
         """One more thing for the source and its callbacks to run in, such as a span."""
-        self._scopes.append(scope)
+        self._scopes += (scope,)
 
     def wait_for_view(self, runtime: Runtime, stream: bytes) -> None:
         """Keep `run` from beginning until the caller's view and transactions, if any, have succeeded."""

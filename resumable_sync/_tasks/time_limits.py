@@ -1,13 +1,16 @@
 """Makes Celery's time limits act in a streaming task as they do in a plain one."""
 
+import inspect
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import partial
 from types import FrameType
 from typing import Any, Self
 
 from .._process import runtime
+from .._producing.producer import Producer
 
 _Handler = Callable[[int, FrameType | None], object]
 
@@ -16,15 +19,16 @@ class TimeLimits:
     """A context manager for the time in which a task's generator is drained.
 
     The prefork pool raises a limit's exception from a signal handler, in whatever code is running. Unless
-    that is the generator, the exception is kept in `pending`, to be thrown into the generator.
-    `on_limit` must end what the task waits for: leaving a `with Popen(...)` block waits for the command.
+    that is the generator, the exception is kept, to be thrown into the generator.
+    A limit runs the `on_stop` callbacks too, since leaving a `with Popen(...)` block waits for the command.
     """
 
-    def __init__(self, task: Any, generator: object, on_limit: Callable[[], object]) -> None:
-        self.pending: BaseException | None = None
+    def __init__(self, task: Any, producer: Producer) -> None:
+        self.result: Any = None  # what the generator has returned
+        self._pending: BaseException | None = None
         self._task = task
-        self._generator = generator
-        self._on_limit = on_limit
+        self._producer, self._on_limit = producer, producer.call_stop_callbacks
+        self._generator: Generator[Any, None, Any] | None = None
         self._handlers: dict[int, tuple[_Handler, _Handler]] = {}  # theirs and ours
         self._timer: threading.Timer | None = None
 
@@ -56,15 +60,28 @@ class TimeLimits:
         try:
             theirs(number, frame)
         except BaseException as error:
-            if getattr(self._generator, "gi_running", True):
+            if self._generator is None or inspect.getgeneratorstate(self._generator) == inspect.GEN_RUNNING:
                 self._on_limit()
                 raise
-            self.pending = error
+            self._pending = error
 
-    def next_chunk(self) -> Any:
-        generator: Any = self._generator
-        if self.pending is None:
-            return next(generator)
-        error, self.pending = self.pending, None
-        self._on_limit()
-        return generator.throw(error)
+    def watch(self, source: Any) -> Any:
+        """The source to drain in place of this one."""
+        return self._steps(source) if inspect.isgenerator(source) else source
+
+    def _steps(self, generator: Any) -> Iterator[Any]:
+        self._generator, producer = generator, self._producer
+        with closing(generator):
+            try:
+                while True:
+                    if self._pending is None:
+                        chunk = next(generator)
+                    else:
+                        error, self._pending = self._pending, None
+                        self._on_limit()
+                        chunk = generator.throw(error)
+                    # A `finally` may yield after `retry` has let go of the stream.
+                    if not producer.life.end or producer.interrupted:
+                        yield chunk
+            except StopIteration as end:
+                self.result = end.value

@@ -7,6 +7,8 @@ from typing import NamedTuple, NoReturn, Self
 
 from .._errors import (
     BackendUnavailable,
+    LimitExceeded,
+    ProducerLost,
     ResumableStreamError,
     StreamCancelled,
     StreamFailed,
@@ -14,13 +16,15 @@ from .._errors import (
     StreamRestarted,
 )
 from .._following.follower import Follower
+from .._following.positions import Position
 from .._process.monitor import logger
 from .._states import StreamState
 from . import _held
 from ._formats import Encoder, End, come_back
+from ._recovery import Recovery
 
 _STATES: dict[type, StreamState] = {StreamFailed: StreamState.FAILED, StreamCancelled: StreamState.CANCELLED}
-_POLL_MILLISECONDS = 250
+POLL_MILLISECONDS = 250
 
 
 class Settings(NamedTuple):
@@ -28,6 +32,7 @@ class Settings(NamedTuple):
     heartbeat: float | None
     render: Callable[[str], object] | None
     reconnects: bool  # the client comes back if the response closes without an end
+    recovery: Recovery | None
 
 
 class Body:
@@ -36,7 +41,7 @@ class Body:
     def __init__(
         self,
         follower: Follower,
-        reopen: Callable[[], Follower],
+        reopen: Callable[[Position], Follower],
         settings: Settings,
         opening: str,
         *,
@@ -44,15 +49,13 @@ class Body:
     ) -> None:
         self.on_handover: list[Callable[[], object]] = []  # run once, when the server takes the response
         self._reopen = reopen
-        self._render, self._encoder_class, self._reconnects = (
-            settings.render,
-            settings.encoder,
-            settings.reconnects,
-        )
+        self._render, self._encoder_class = settings.render, settings.encoder
+        self._reconnects, self._recovery = settings.reconnects, settings.recovery
         self._heartbeat = settings.heartbeat if settings.encoder.heartbeat else None
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
         self._closed = False
         self._follow(follower)
+        self._begin_text()
         # Servers send the headers with the first item, so there is one before the first chunk.
         self._opening: str | None = opening + (
             self._encoder.reset(follower.state.life) if reset else settings.encoder.heartbeat
@@ -106,8 +109,29 @@ class Body:
     def _follow(self, follower: Follower) -> None:
         self._follower = follower
         self._pull: Callable[[float | None], list[str] | None] = follower.pull
+
+    def _begin_text(self) -> None:
         self._encoder = self._encoder_class()
-        self._start, self._has_sent = follower.state.position, False
+        self._start, self._has_sent = self._follower.state.position, False
+
+    def _follow_again(self, position: Position) -> None:
+        waits = self._follower.waits
+        self._follow(self._reopen(position))
+        if not waits:
+            self.give_way()
+
+    def _recovered(self, *, lost: bool) -> bool:
+        """At the stream's end: whether there is reason to look at it again, which this then does."""
+        try:
+            if again := self._recovery and self._recovery.at_end(self._follower, lost=lost):
+                self._follow_again(self._follower.state.position)
+        except (BackendUnavailable, LimitExceeded, StreamRestarted):
+            if lost:
+                raise
+            return False  # only a save was to be tried, and the ending stands without it
+        except ResumableStreamError:  # the stream has gone
+            return False
+        return bool(again)
 
     def _encode(self, chunks: list[str]) -> str:
         state = self._follower.state
@@ -145,12 +169,14 @@ class Body:
         if self._closed:  # which is no ending of the stream's
             raise StopIteration
         state = self._follower.state
+        if chunks is None and self._recovered(lost=False):
+            return self._encoder.heartbeat
         if chunks is None:
             text = (
                 self._encoder.end(End(StreamState.DONE, None, state.unsaved), state.life, state.offset) or ""
             )
         elif self._reconnects:
-            text = come_back(_POLL_MILLISECONDS, None if self._has_sent else self._start)
+            text = come_back(POLL_MILLISECONDS, None if self._has_sent else self._start)
         else:
             raise BackendUnavailable(self._follower.keys.stream_id, "this worker is stopping")
         self.close()
@@ -161,18 +187,27 @@ class Body:
     def _interrupt(self, error: ResumableStreamError) -> str:
         if self._closed:  # the ending has been sent, and the follower repeats it
             raise StopIteration
+        try:
+            ended = (
+                isinstance(error, ProducerLost | StreamFailed | StreamCancelled) and self._follower.has_ended
+            )
+            if ended and self._recovered(lost=isinstance(error, ProducerLost)):
+                return self._encoder.heartbeat
+        except ResumableStreamError as another:
+            error = another
         if isinstance(error, StreamRestarted) and self._encoder.event_source:
             try:
-                waits = self._follower.waits
-                self._follow(self._reopen())
-                if not waits:
-                    self.give_way()
+                self._follow_again(Position())
+                self._begin_text()
                 return self._encoder.reset(self._follower.state.life)
             except StreamNotFound:
                 error = StreamCancelled(error.stream_id)
             except ResumableStreamError as another:
                 error = another
-        if isinstance(error, BackendUnavailable | StreamRestarted):
+        text: str | None
+        if isinstance(error, BackendUnavailable | LimitExceeded) and self._reconnects:
+            text = come_back(POLL_MILLISECONDS, None if self._has_sent else self._start)
+        elif isinstance(error, BackendUnavailable | LimitExceeded | StreamRestarted):
             text = self._encoder.broken("restarted" if isinstance(error, StreamRestarted) else "unavailable")
         else:
             state, message = self._follower.state, getattr(error, "message", None)

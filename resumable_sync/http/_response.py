@@ -24,8 +24,9 @@ from .._producing.forms import Source, StreamOptionArguments, StreamOptions, che
 from .._redis.keys import Keys
 from .._states import Phase
 from . import _held
-from ._body import Body, Settings
+from ._body import POLL_MILLISECONDS, Body, Settings
 from ._formats import ENCODERS, Format, come_back, format_name
+from ._recovery import Recover, Recovery, checked_recover
 from ._request import Start, asks_to_poll, parameters_of, start_of
 
 _HEADERS = {
@@ -47,6 +48,7 @@ class ResponseArguments(StreamOptionArguments, total=False):
     headers: Mapping[str, str] | None
     render: Callable[[str], str] | None
     last_lines: int | None
+    recover: Recover
 
 
 @dataclass
@@ -73,11 +75,13 @@ def respond(
     headers: Mapping[str, str] | None = None,
     render: Callable[[str], str] | None = None,
     last_lines: int | None = None,
+    recover: Recover = None,
     **stream_options: Unpack[StreamOptionArguments],
 ) -> StreamResponse:
     """Answer a request with the stream, from where the request asks. Without `make_stream`, only resume.
 
     `render` maps each chunk, for this response only. `last_lines` is where a request with no position starts.
+    `recover` makes the source with which to finish a lost stream, or is True to call only `on_end`.
     Trouble with a stream or Redis becomes a status. A wrong argument raises `TypeError` or `ValueError`.
     """
     name, extra_headers = format_name(format), _checked(headers or {})
@@ -91,7 +95,8 @@ def respond(
         if render is None
         else partial(contextvars.copy_context().run, blocking_function("render", render)),
         last_lines_of(last_lines),
-        StreamOptions.parse(stream_options),
+        options := StreamOptions.parse(stream_options),
+        checked_recover(recover, options),
     )
     if make_stream is not None:
         check_source(make_stream)
@@ -117,6 +122,7 @@ class _Arguments(NamedTuple):
     render: Callable[[str], object] | None
     last_lines: int | None
     options: StreamOptions
+    recover: Recover
 
 
 class _Exchange:
@@ -179,17 +185,20 @@ class _Exchange:
     def _stream(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> StreamResponse:
         limit = self._limit(engine, poll)
         poll = not _held.has_room(limit)
-        reopen = partial(engine.follow, keys, Position(), poll=poll)
-        try:
-            follower, reset = self._open(engine, keys, start, poll), False
-        except StreamRestarted:
-            if not (start.from_event and self._encoder.event_source):
-                raise
-            follower, reset = reopen(), True
+        arguments, recovery = self._arguments, None
+        follower, reset = self._open_or_reset(engine, keys, start, poll)
+        if arguments.recover and self.method != "HEAD":
+            source: Any = None if arguments.recover is True else arguments.recover
+            recovery = Recovery(engine, keys, source, arguments.options)
+            if recovery.at_start(follower):
+                follower, reset = self._open_or_reset(engine, keys, start, poll)
+            if not poll:
+                recovery.keep_surroundings()
         phase = follower.page.phase if follower.page else Phase.RUNNING
-        arguments = self._arguments
-        settings = Settings(self._encoder, arguments.heartbeat, arguments.render, self._reconnects)
-        body = Body(follower, reopen, settings, self._description(), reset=reset)
+        settings = Settings(self._encoder, arguments.heartbeat, arguments.render, self._reconnects, recovery)
+        body = Body(
+            follower, partial(engine.follow, keys, poll=poll), settings, self._description(), reset=reset
+        )
         if start.after_end and not (reset or phase.live or body.has_text()):
             body.close()
             return _plain(204)
@@ -210,6 +219,14 @@ class _Exchange:
             return math.inf
         limit = 0 if poll else engine.services.options.max_held_responses
         return servers.room_for_responses(self._environ) if limit is None else limit
+
+    def _open_or_reset(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> tuple[Follower, bool]:
+        try:
+            return self._open(engine, keys, start, poll), False
+        except StreamRestarted:
+            if not (start.from_event and self._encoder.event_source):
+                raise
+            return engine.follow(keys, Position(), poll=poll), True
 
     def _open(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> Follower:
         source, lines = self.unused_source, None if start.given else self._arguments.last_lines
@@ -247,7 +264,8 @@ class _Exchange:
             return _plain(204)
         if self._reconnects:  # an EventSource gives up for good on any error
             servers.uncount_request(self._environ)
-            return self._streaming([come_back(1000, start.position if start.from_event else None).encode()])
+            wait = POLL_MILLISECONDS if shutdown.stopping() else 1000
+            return self._streaming([come_back(wait, start.position if start.from_event else None).encode()])
         response = _plain(503, "Streams are unavailable for now.")
         response.headers["Retry-After"] = "1"
         return response

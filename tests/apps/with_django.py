@@ -26,7 +26,7 @@ from django.utils.decorators import async_only_middleware
 from django.utils.deprecation import MiddlewareMixin
 from support.docs import snippet
 
-from apps import steered
+from apps import recovering, steered
 from resumable_sync import ResumableStreamContext, StreamFailed
 from resumable_sync.django import get_context, stream_response
 
@@ -218,6 +218,12 @@ def nesting(request, stream_id):
     return HttpResponse()
 
 
+def recovered(request, name):
+    if request.method == "POST":
+        return HttpResponse(recovering.start(get_context(), name))
+    return stream_response(request, name, **recovering.options(name))
+
+
 @receiver(got_request_exception)
 def report(request, **_):
     if "beside" not in request.GET:
@@ -230,6 +236,7 @@ def routes():
     exec(snippet("docs/django.md", "BaseRenderer"), recipe)
     return [
         path("s", stream),
+        path("recovering/<name>", recovered),
         path("fails/<stream_id>", failing_view),
         path("fails-without-transaction/<stream_id>", transaction.non_atomic_requests(partial(failing_view))),
         path("async/<stream_id>", async_view),

@@ -9,7 +9,7 @@ from flask import Flask, current_app, g, request, stream_with_context
 from resumable_sync import StreamCancelled
 from resumable_sync.flask import ResumableStreams
 
-from . import steered
+from . import recovering, steered
 
 app = Flask("the app")
 app.config.update(RESUMABLE_SYNC_WATCHDOG_INTERVAL="0.2", RESUMABLE_SYNC_LEASE=os.environ.get("LEASE", 2))
@@ -48,6 +48,13 @@ def stream(stream_id):
 def counting(stream_id):
     streams.context.start(stream_id, (time.sleep(0.1) or f"{n}," for n in range(int(request.args["to"]))))
     return worker()
+
+
+@app.route("/recovering/<name>", methods=["GET", "POST"])
+def recovered(name):
+    if request.method == "POST":
+        return str(recovering.start(streams.context, name))
+    return streams.response(name, **recovering.options(name))
 
 
 @app.get("/worker")

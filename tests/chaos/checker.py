@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from .texts import text_of
+from .texts import recovered_text, text_of
 
 
 def pieces(entry):
@@ -60,6 +60,44 @@ def judge_on_end(by_kind):
                     yield f"a clean end came before, or against, on_end: {ending['attempt']}"
 
 
+def judge_recoveries(by_kind, losses):
+    streams = defaultdict(lambda: defaultdict(list))
+    for kind in ("attempt", "attempt saved", "followed", "stopped", "stored"):
+        for entry in by_kind[kind]:
+            if entry["id"].startswith("r"):
+                streams[entry["id"]][kind].append(entry)
+    for stream_id, of in streams.items():
+        texts = {
+            each["variant"]: "".join(recovered_text(stream_id, each["variant"])) for each in of["attempt"]
+        }
+        stored = [{**each, "text": each["chunks"][0]} for each in of["stored"]]
+        for entry in [*of["followed"], *of["attempt saved"], *stored]:
+            if entry["text"] and not any(text.startswith(entry["text"]) for text in texts.values()):
+                yield f"two attempts' texts are joined: {entry}"
+            elif entry["state"] == "done" and entry["text"] not in texts.values():
+                yield f"a recovered text is done and short: {entry}"
+        # The rest rests on what Redis remembers.
+        times = [each["began"] for each in of["attempt"]] + [each["ended"] for each in of["stopped"]]
+        if not of["attempt"] or any(min(times) - 1 < loss < max(times) + 5 for loss in losses):
+            continue
+        numbers = [each["number"] for each in of["attempt"]]
+        if len(set(numbers)) < len(numbers) or max(numbers) > 1 + 3 + 20:
+            yield f"attempts are repeated or past the caps: {stream_id} {numbers}"
+        for stop in of["stopped"]:
+            if [each["state"] for each in stored] not in ([], ["cancelled"] * (stop["do"] == "cancel")):
+                yield f"it came back after a {stop['do']}: {stream_id}"
+        for final in stored:
+            last = max(of["attempt"], key=lambda each: each["number"])
+            if final["state"] == "done" and final["text"] != texts[last["variant"]]:
+                yield f"a done text is not its last attempt's: {stream_id}"
+            highest = max((each["number"] for each in of["attempt saved"]), default=0)
+            told = [
+                (each["state"], each["text"]) for each in of["attempt saved"] if each["number"] == highest
+            ]
+            if final["saved"] and (final["state"], final["text"]) not in told:
+                yield f"the highest attempt's on_end lacks the final text: {stream_id}"
+
+
 def judge(journal, deleted, losses):
     """`losses` are the times at which Redis lost data, after which an id may rightly start again."""
     by_kind, starts, whole_texts = defaultdict(list), defaultdict(list), defaultdict(set)
@@ -82,4 +120,4 @@ def judge(journal, deleted, losses):
         excused = stream_id in deleted or any(min(times) - 1 < loss < max(times) + 5 for loss in losses)
         if len(times) > 1 and not excused:
             problems.append(f"two sources: {stream_id}")
-    return [*problems, *judge_on_end(by_kind)]
+    return [*problems, *judge_on_end(by_kind), *judge_recoveries(by_kind, losses)]

@@ -35,6 +35,15 @@ return found
 """
 
 
+def plan_recoveries(dice, n):
+    later = ["recover"] * dice.randrange(1, 4) + dice.choices(
+        [[], ["cancel"], ["delete"], ["sweep"]], [6, 1, 1, 1]
+    )[0]
+    job = {"id": f"r{n}", "hands over": dice.choice([0, 0.6, 0.6, 0.6, 0.8, 1])}
+    steps = [(0, "begin"), *((dice.uniform(0.05, 0.8), action) for action in later)]
+    return [(n / STREAMS_A_SECOND + delay, dice.randrange(WORKERS), {**job, "do": do}) for delay, do in steps]
+
+
 def plan_jobs(dice, streams):
     jobs = []
     for n in range(streams):
@@ -50,6 +59,8 @@ def plan_jobs(dice, streams):
             delay = 0.01 * k if k < len(first) else dice.uniform(0, 0.6)
             job = {"do": action, "id": f"s{n}", "attempt": f"s{n}/{k}", "saves": n % 2}
             jobs.append((n / STREAMS_A_SECOND + delay, dice.randrange(WORKERS), job))
+        if n % 4 == 0:
+            jobs += plan_recoveries(dice, n)
     return sorted(jobs, key=lambda planned: planned[0])
 
 
@@ -300,7 +311,8 @@ def run(seed, streams, faults, topology="server", kinds=None, package=None):
     problems += judge(journal, {job["id"] for *_, job in jobs if job["do"] == "delete"}, rig.losses)
     problems += [f"no TTL: {key}" for key in rig.without_ttl]
     endings = Counter(entry["ending"] for entry in journal if entry["kind"] == "transcript")
-    report = f"seed {seed}: {streams} streams, {faults} faults, {endings.total()} readers {dict(endings)}"
+    endings["recoveries"] = sum(entry["kind"] == "attempt" and entry["number"] > 1 for entry in journal)
+    report = f"seed {seed}: {streams} streams, {faults} faults, {dict(endings)}"
     if problems:
         report = "\n".join([report, *(f"{at:8.2f} s  {name}" for at, name in schedule), *problems])
     return problems, endings, report

@@ -11,3 +11,8 @@ def text_of(attempt):
         size = 40_000 if dice.random() < 0.002 else dice.randrange(4)
         chunks.append(f"{attempt}:{n:02}:" + dice.choice(["x", "x", "😀", "\x1f", "\udc00", "\r\n"]) * size)
     return chunks, dice.random() < 0.1
+
+
+def recovered_text(stream_id, variant):
+    """A recovered attempt repeats the variant that is stored, or yields another. All begin alike."""
+    return [f"{stream_id}:", *(f"{variant}.{n}," for n in range(random.Random(variant).choice([2, 10, 30])))]

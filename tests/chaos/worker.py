@@ -20,13 +20,15 @@ from functools import partial
 
 import redis
 
-from chaos.texts import text_of
+from chaos.texts import recovered_text, text_of
 from resumable_sync import (
     BackendUnavailable,
     ResumableStreamContext,
     ResumableStreamError,
     StreamNotFound,
+    current_stream,
 )
+from resumable_sync.http import respond
 
 url, journal = sys.argv[2], os.open(sys.argv[3], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -123,7 +125,56 @@ def follow(job):
             time.sleep(0.05)
 
 
+def recoverable(job):
+    stream, variant = current_stream(), os.urandom(4).hex()
+    if "." in stream.earlier_text and random.random() < 0.7:
+        variant = stream.earlier_text.partition(":")[2].partition(".")[0]
+    record(kind="attempt", id=job["id"], number=stream.attempt, variant=variant, began=time.time())
+    chunks = recovered_text(job["id"], variant)
+    last = random.randrange(len(chunks)) if random.random() < job["hands over"] else None
+    for n, chunk in enumerate(chunks):
+        yield chunk
+        time.sleep(random.choice([0, 0.002, 0.02]))
+        if n == last:
+            with contextlib.suppress(RuntimeError):  # it has just been stopped
+                stream.hand_over()
+            return
+
+
+def save_attempt(ending):
+    record(
+        kind="attempt saved", id=ending.stream_id, number=ending.attempt, state=ending.state, text=ending.text
+    )
+
+
+def recover(job):
+    """Follows the stream as a browser would, through responses that recover it."""
+    text, last_id, options = "", "", {"recover": partial(recoverable, job), "on_end": save_attempt}
+    for _ in range(40):
+        environ = {"HTTP_ACCEPT": "text/event-stream", "HTTP_LAST_EVENT_ID": last_id}
+        environ["QUERY_STRING"] = random.choice(["", "poll=1"])
+        body = b"".join(respond(context, environ, job["id"], heartbeat=None, **options).body).decode()
+        for event in body.split("\n\n"):
+            fields = dict(line.split(": ", 1) for line in event.splitlines() if ": " in line)
+            last_id, name = fields.get("id", last_id), fields.get("event")
+            if name == "end":
+                return record(
+                    kind="followed", id=job["id"], text=text, state=json.loads(fields["data"])["state"]
+                )
+            text = "" if name == "reset" else text + fields.get("data", "")
+        time.sleep(0.1)
+
+
+def stop(method, job):
+    known = context.has_existing_stream(job["id"])
+    if method(job["id"]) is not False and known:
+        record(kind="stopped", ended=time.time(), **job)
+
+
 ACTIONS = {
+    "begin": lambda job: context.start(job["id"], partial(recoverable, job), on_end=save_attempt),
+    "recover": recover,
+    "sweep": lambda job: context.recover(job["id"], on_end=save_attempt),
     "start": partial(start, context.resumable_stream),
     "create": partial(start, context.create_new_resumable_stream),
     "append": write,
@@ -131,8 +182,8 @@ ACTIONS = {
     "write": write,
     "take over": write,
     "follow": follow,
-    "cancel": lambda job: context.cancel(job["id"]),
-    "delete": lambda job: context.delete(job["id"]),
+    "cancel": partial(stop, context.cancel),
+    "delete": partial(stop, context.delete),
 }
 
 

@@ -66,6 +66,25 @@ app = flask.Flask("test")
 app.get("/")(lambda: resumable_sync.http.respond(logs, flask.request.environ, "a"))
 assert "data: kept" in app.test_client().get("/").text
 """,
+    "docs/guide-recovery.md": """
+client = app.test_client()
+def cut_short():
+    yield "a"
+    current_stream().hand_over()
+for name in ("again", "on"):
+    messages[name] = {"question": "a b", "attempt": 0}
+    streams.context.start(name, cut_short, on_end=lambda _: 1 / 0)
+    while streams.context.stats().producers: time.sleep(0.01)
+sweep()
+assert (messages["on"]["state"], messages["on"]["text"]) == ("lost", "a")
+assert '"done"' in client.get("/messages/again").text and messages["again"]["text"] == "ab"
+assert streams.context.recover("on", partial(answer_on, "on"), on_end=save)
+assert "".join(streams.context.resume_existing_stream("on")).startswith("aabGoon")
+import redis, rq
+jobs = rq.Queue(connection=redis.Redis.from_url(os.environ["REDIS_URL"]))
+jobs.enqueue("__main__.report", "job").perform()
+assert streams.context.snapshot("job").text == "areport"
+""",
     "docs/api.md": "assert context.stats().done == 2",
     "docs/flask.md": """
 client = app.test_client()

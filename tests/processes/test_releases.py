@@ -1,5 +1,7 @@
 """During a deploy, workers of an earlier release share one Redis with this one."""
 
+import queue
+
 import pytest
 from support.releases import RELEASES, unpack
 from support.sources import Feeder, until_error
@@ -109,3 +111,23 @@ def test_an_old_worker_hears_of_an_ending_that_was_not_saved(old, connect):
     assert worker.hear() == "a"
     source.end("b")
     assert worker.hear() == ["b"]
+
+
+def test_an_old_worker_follows_and_cancels_a_stream_that_was_recovered_from_it(old, connect):
+    context, endings = connect(lease=600), queue.Queue()
+    worker = old("""
+        context = connect()
+        with context.writer("s") as writer:
+            writer.write("a")
+            context.close(0)
+        say()
+        hear()
+        reader = context.resume_existing_stream("s")
+        say([next(reader), next(reader), context.cancel("s")])
+    """)
+    worker.hear()
+    assert context.recover("s", Feeder("a", "b"), on_end=endings.put)
+    worker.tell()
+    assert worker.hear() == ["a", "b", True]
+    ending = endings.get(timeout=10)
+    assert (ending.state, ending.text, ending.attempt) == ("cancelled", "ab", 2)

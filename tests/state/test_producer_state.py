@@ -36,7 +36,7 @@ class Redis:
         return "".join("".join(batches.chunks_of(*batches.parse(batch)[3:])) for _, batch in self.log)
 
     def apply(self, run):
-        if run == (b"restore",):
+        if run[0] == b"restore":
             if self.state == b"unknown":
                 self.__init__()
             return b"claimed"
@@ -52,7 +52,8 @@ class Redis:
         if run.action == b"running":
             return self.state
         asked, saved = run.value.split(b" ")[:2]
-        ending = (asked != b"lost" and self.sealed) or (b"cancelled" if self.state == b"stopping" else asked)
+        ending = b"cancelled" if self.state == b"stopping" else asked.replace(b"incomplete", b"lost")
+        ending = (asked != b"incomplete" and self.sealed) or ending
         if run.action == b"seal":
             self.sealed = None if ending == b"lost" else ending
             return b"=" + ending
@@ -67,8 +68,8 @@ class Machine(RuleBasedStateMachine):
         self.told, self.settled, self.queued, self.troubled = [], [], False, False
         services = mock.Mock(runtime=runtime.current(), options=Options())
         client = SimpleNamespace(counts_listeners=True, submit=self.submit)
-        claim = Claim(b"owner", "life", False, True, b"0-0", Terms(has_on_end=has_on_end), (b"restore",))
-        self.producer = producer = Producer(services, client, Backlogs(), stream_keys("p", "s"), claim)
+        claim = Claim(b"owner", "life", False, True, b"0-0", Terms(has_on_end=has_on_end), (), "")
+        self.producer = producer = Producer(services, client, Backlogs(), stream_keys("p", "s"), claim, [])
         producer.call_on(SAVE, lambda: self.told.append(producer.life.end.phase))
         producer.call_on(SETTLE, lambda: self.settled.append(producer.life))
 

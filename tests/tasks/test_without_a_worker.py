@@ -6,7 +6,7 @@ from support.processes import free_port
 from support.sources import until_error
 from support.waiting import background
 
-from resumable_sync import ProducerLost, StreamFailed
+from resumable_sync import ProducerLost, StreamFailed, current_stream
 from resumable_sync.celery import streaming_task
 
 
@@ -61,11 +61,6 @@ def test_eager_mode_with_a_base_class_a_retry_and_a_failure(context):
 
 def test_a_direct_call_gives_the_generator(context):
     assert list(streaming_task(Celery(), context, shared=False)(count)(2)) == ["0", "1"]
-
-
-def test_a_function_that_does_not_yield_is_refused(context):
-    with pytest.raises(TypeError, match="yield"):
-        streaming_task(Celery(), context)(lambda: "text")
 
 
 @pytest.fixture
@@ -197,3 +192,22 @@ def test_a_task_that_django_queues_on_commit_can_be_followed_at_once(child, roll
             say("failed")
     """
     assert child(code).hear() == ("failed" if rolls_back else ["a"])
+
+
+def test_a_task_takes_every_kind_of_source_and_an_on_end(eager):
+    async def async_source():
+        yield current_stream().id
+
+    def listed():
+        return [current_stream().id]
+
+    def text():
+        return "text"
+
+    endings = []
+    for body in (listed, async_source):
+        task = eager(name=body.__name__, on_end=endings.append)(body)
+        assert task.apply(task_id=body.__name__).successful()
+    assert [(ending.text, ending.attempt) for ending in endings] == [("listed", 1), ("async_source", 1)]
+    with pytest.raises(TypeError, match="bare str"):
+        eager()(text).delay().get()

@@ -137,18 +137,27 @@ def test_on_a_phone_stop_stays_put_and_stops_its_own_tabs_answer(page):
     expect(page.locator("#problem")).to_contain_text("cannot be reached")
 
 
-def test_the_chat_recovers_the_text_of_a_killed_server(page, server, tmp_path):
-    env = {"port": free_port(), "REDIS_URL": server.url, "INSTANCE_PATH": str(tmp_path)}
-    with example("flask_chat", **env) as demo:
-        stream_id = ask(page, demo.url)
-        wait_until(lambda: server.client.exists(f"resumable-sync:{{{stream_id}}}:log"))
-    server.client.hset(f"resumable-sync:{{{stream_id}}}:state", "deadline", 1)  # its lease runs out
-    with example("flask_chat", **env):
-        assert ending(page)[0] == "lost"
+@pytest.mark.parametrize(("name", "selector"), [("flask_chat", ".answer"), ("django_chat", "#answer")])
+def test_an_answer_carries_on_when_its_server_is_killed_and_started_again(
+    page, own_server, tmp_path, name, selector
+):
+    env = {
+        "port": free_port(),
+        "REDIS_URL": own_server.url,
+        "INSTANCE_PATH": str(tmp_path),
+        "SECRET_KEY": "test",
+    }
+    with example(name, **env) as demo:
+        page.goto(demo.url)
+        page.get_by_role("button", name="Ask").click()
+        [log] = wait_until(lambda: own_server.client.keys("*:log"))
+        expect(page.locator(selector)).to_contain_text("You asked")
+    own_server.client.hset(log.removesuffix("log") + "state", "deadline", 1)  # its lease runs out
+    counted = "You asked: Can you count?\nLet me count while you reload: " + " ".join(map(str, range(1, 41)))
+    with example(name, **env):
+        assert ending(page, selector) == ("done", ANSWER if name == "flask_chat" else counted)
         page.reload()
-        state, text = ending(page)
-        assert (state, bool(text), ANSWER.startswith(text)) == ("lost", True, True)
-        assert "Ask again" in page.text_content(".note")
+        assert ending(page, selector) == ("done", ANSWER if name == "flask_chat" else counted)
 
 
 def test_the_chat_uses_the_openai_package_when_a_model_is_named(page):

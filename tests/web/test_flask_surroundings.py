@@ -394,3 +394,16 @@ def test_an_error_handler_can_start_a_stream_of_its_own(app, context):
         None,
         ["a"],
     )
+
+
+def test_a_recovered_source_has_the_request_that_recovered_it_unless_that_fails(app, context):
+    @app.get("/<name>")
+    def view(name):
+        response = app.streams.response("s", recover=never if name == "fails" else lambda: [request.path])
+        return abort(403) if name == "fails" else response
+
+    next(context.resumable_stream("s", Feeder("/")))
+    context.close(0)
+    before = context.info("s")
+    assert (app.test_client().get("/fails").status_code, context.info("s")) == (403, before)
+    assert "data: works" in app.test_client().get("/works").text

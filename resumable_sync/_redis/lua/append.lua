@@ -64,13 +64,14 @@ local function withdraw(sentinel, log, previous)
   return known and 'replaced' or 'unreachable'
 end
 
--- A seal comes first, then a cancel, then what the producer says. A log that could not be completed is never done.
+-- A seal comes first, then a cancel, then what the producer says. An 'incomplete' log is never done.
 local function decide(s, ending)
-  return ending ~= 'lost' and s.sealed ~= '' and s.sealed or s.state == 'stopping' and 'cancelled' or ending
+  return ending ~= 'incomplete' and s.sealed ~= '' and s.sealed or s.state == 'stopping' and 'cancelled'
+    or ending == 'incomplete' and 'lost' or ending
 end
 
 local function note_error(sentinel, s, ending, class, message)
-  if ending == 'failed' and class ~= '' then
+  if ending == 'failed' and class ~= '' and s.error == '' then
     s.message = message
     redis.call('HSET', sentinel, 'error', class, 'message', message)
   end
@@ -88,11 +89,12 @@ local function seal(sentinel, log, ending, class, message)
 end
 
 local function finish(sentinel, log, s, ending, saved, class, message)
+  local shown_at = s.on_end == 'saving' and s.ended ~= '' and s.ended or whole(now())
   ending = decide(s, ending)
   if saved ~= '' then
     s.on_end = 'saved:' .. saved
   end
-  enter(sentinel, log, ending, 0, 'on_end', s.on_end)
+  enter(sentinel, log, ending, 0, 'on_end', s.on_end, 'ended', shown_at)
   note_error(sentinel, s, ending, class, message)
   redis.call(PUBLISH, log, ending_message(s, ending) .. (s.message ~= '' and ' ' .. s.message or ''))
   return ending
@@ -107,11 +109,18 @@ local function hand_back(sentinel, log, span)
   return 'pending'
 end
 
+-- 'recovered' if the present owner carries on the work of the one that asks, and else 'replaced'.
+local function successor(sentinel)
+  local s = load(sentinel)
+  local t = tries_of(s)
+  return (t.by ~= 'start' or t.saves > 0) and 'recovered' or 'replaced'
+end
+
 return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
   local f = redis.call('HMGET', sentinel, 'owner', 'state', 'head', 'previous', 'on_end')
   local state, stored, previous = f[2], f[3], f[4] or ''
   if f[1] ~= owner then
-    return state == 'deleted' and state or f[1] and 'replaced' or 'unknown'
+    return state == 'deleted' and state or f[1] and successor(sentinel) or 'unknown'
   elseif state ~= 'running' and state ~= 'stopping' then
     return state
   elseif action == 'announce' then

@@ -1,6 +1,7 @@
--- Reserves an id or makes a producer its owner, as far as `mode` allows.
--- Answers 'claimed <life> <replaced> <listeners> <head>' for each stream, or the phase that stands in the way.
--- In `flags`, 'a' keeps the text, 'e' says that the producer has an `on_end`, and 'r' that an earlier life had text.
+-- Reserves an id or makes a producer its owner, as far as `mode` allows. Answers, for each stream, the phase that
+-- stands in the way, or 'claimed <life> <replaced> <listeners> <head> <tries> <the ending to save> <its message>'.
+-- In `flags`, 'a' keeps the text, 'e' says that the producer has an `on_end`, 's' that a recovery has a source,
+-- and 'r' that an earlier life had text. `tries` is given only by a producer that claims its own stream again.
 
 -- For a task that has failed outside its body. One script checks and fails, so no claim can come between.
 local function fail_reservation(sentinel, log, s, token, timed_out)
@@ -39,50 +40,82 @@ local function back_up(sentinel, log)
   return cjson.encode({now() + redis.call('PTTL', sentinel), now() + redis.call('PTTL', log), fields})
 end
 
--- A failover can undo a claim and let another producer make it. So every claim gets a new life.
-return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, watch, producer, flags)
+local function answer_for(s)
+  local ending = s.on_end == 'saving' and s.phase or ''
+  return s.phase == 'deleted' and s.phase
+    or table.concat({'claimed', s.life, s.replaced, 1, s.head, s.tries or '', ending, s.message}, ' ')
+end
+
+-- The new owner only calls `on_end`. The life stays, and the stream goes on reading as ended.
+local function claim_to_save(sentinel, log, s, token, inbox, tries)
+  enter(sentinel, log, s.phase == 'cancelled' and 'stopping' or 'running', LEASE,
+    'previous', back_up(sentinel, log), 'owner', token, 'inbox', inbox, 'tries', written(tries), 'on_end', 'saving',
+    'sealed', s.phase == 'lost' and '' or s.phase, 'show_at', s.ended ~= '' and s.ended or whole(now()),
+    'of', s.life, 'started', s.started, 'producer', s.producer, 'error', s.error, 'message', s.message, 'kept', s.kept)
+  tell_owner(s, 'recovered')
+  return answer_for(load(sentinel))
+end
+
+local function may_claim(s, mode, token)
+  local deleted_while_queued = (mode == 'deliver' or mode == 'queue') and s.owner ~= ''
+  local blank = s.state == 'pending' and s.head == EMPTY
+  local dead = s.phase == 'failed' or s.phase == 'lost' or s.phase == 'pending'
+  if mode == 'restore' then -- an owner adds '+' to its token as it replaces its own text
+    return s.phase == 'unknown' or (s.owned and s.owner .. '+' == token)
+  end
+  return s.phase == 'unknown' or (s.phase == 'deleted' and not deleted_while_queued)
+    or (mode == 'write' and blank)
+    or (mode == 'requeue' and (blank or (s.state == 'failed' and s.head == EMPTY)))
+    or (mode == 'create' and dead)
+    or ((mode == 'takeover' or mode == 'deliver') and (dead or s.phase == 'running'))
+end
+
+-- A failover can undo a claim and let another producer make it. So every claim of the text gets a new life.
+return each_stream(9, function(sentinel, log, mode, token, life, inbox, span, watch, producer, flags, tries)
   local s = redis.call('EXISTS', sentinel) == 0 and UNKNOWN or load(sentinel)
   if mode == 'fail' or mode == 'time out' then
     return fail_reservation(sentinel, log, s, token, mode == 'time out')
   elseif s.owner == token then -- sent twice
-    return s.phase == 'deleted' and s.phase or 'claimed ' .. s.life .. ' ' .. s.replaced .. ' 1 ' .. s.head
+    return answer_for(s)
   elseif s.phase == 'running' and (s.sealed == 'done' or s.sealed == 'cancelled') then -- its `on_end` is saving it
     return s.sealed
-  elseif mode == 'restore' and s.phase ~= 'unknown' then
-    return s.phase
   elseif mode == 'queue' and s.state == 'pending' then -- it was reserved ahead, and its wait begins now
     enter(sentinel, log, 'pending', tonumber(span))
     return s.state
-  end
-
-  local free = s.phase == 'unknown' or (s.phase == 'deleted' and ((mode ~= 'deliver' and mode ~= 'queue') or s.owner == ''))
-  local blank = s.state == 'pending' and s.head == EMPTY
-  local dead = s.phase == 'failed' or s.phase == 'lost' or s.phase == 'pending'
-  local never_ran = blank or (s.state == 'failed' and s.head == EMPTY)
-  if not (free or (mode == 'write' and blank) or (mode == 'requeue' and never_ran) or (mode == 'create' and dead)
-      or ((mode == 'takeover' or mode == 'deliver') and (dead or s.phase == 'running'))) then
+  elseif mode == 'recover' then
+    local plan, counted = plan_recovery(s, log, flags:find('s'), flags:find('e'))
+    if plan ~= 'source' then
+      return plan and claim_to_save(sentinel, log, s, token, inbox, counted) or s.phase
+    end
+    tries = written(counted)
+  elseif not may_claim(s, mode, token) then
     return s.phase
+  elseif mode ~= 'restore' and inbox ~= '' and (s ~= UNKNOWN or mode == 'deliver') then
+    tries = written({attempt = tries_of(s).attempt + 1, by = mode == 'deliver' and 'task' or 'start'})
   end
 
   -- Fails for a user who may not publish, before anything is written.
   local listeners = redis.call(PUBLISH, log, NOTHING)
   -- A producer that never stored its end may have shown its own readers more than the log holds.
-  local replaced = (free or never_ran) and not flags:find('r') and s.replaced or '1'
+  local free = s.phase == 'unknown' or s.phase == 'deleted'
+  local showed_nothing = free or (s.head == EMPTY and (s.state == 'pending' or s.state == 'failed'))
+  local replaced = showed_nothing and not flags:find('r') and s.replaced or '1'
   local head, kept = EMPTY, ''
   if flags:find('a') and s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
     head, kept, replaced = s.head, keep_text(s)
   end
 
-  local state = inbox == '' and 'pending' or 'running'
-  if mode == 'restore' and redis.call('HMGET', sentinel, 'stopper')[1] then -- cancelled while Redis did not know it
-    state = 'stopping'
+  local state, previous = inbox == '' and 'pending' or 'running', ''
+  if mode == 'restore' then -- a cancel may have come meanwhile, also while Redis did not know the stream
+    state = (s.state == 'stopping' or (free and redis.call('HMGET', sentinel, 'stopper')[1])) and 'stopping' or state
+  elseif s.phase ~= 'unknown' and state == 'running' then
+    previous = back_up(sentinel, log)
   end
-  local previous = s.phase ~= 'unknown' and state == 'running' and back_up(sentinel, log) or ''
 
   -- HSET goes first: a full Redis refuses a script only at its first write.
   enter(sentinel, head ~= EMPTY and log, state, tonumber(span),
     'v', VERSION, 'life', life, 'replaced', replaced, 'owner', token, 'inbox', inbox, 'head', head,
-    'of', life, 'started', whole(now()), 'producer', producer, 'previous', previous)
+    'of', life, 'started', whole(now()), 'producer', producer, 'previous', previous, 'tries', tries)
   if not free or flags ~= '' or watch ~= '' then
     redis.call('HSET', sentinel, 'on_end', flags:find('e') and 'due' or '', 'watch', watch, 'kept', kept,
       'error', '', 'message', '', 'sealed', '', 'watched', '')
@@ -92,7 +125,9 @@ return each_stream(8, function(sentinel, log, mode, token, life, inbox, span, wa
   end
   if not free then
     tell_readers(log, s, 'replaced')
-    tell_owner(s, 'replaced')
   end
-  return 'claimed ' .. life .. ' ' .. replaced .. ' ' .. listeners .. ' ' .. head
+  if not free and mode ~= 'restore' then -- earlier releases do not know 'recovered'
+    tell_owner(s, (mode == 'recover' or mode == 'deliver') and (tracks_saving(s) and 'recovered') or 'replaced')
+  end
+  return 'claimed ' .. life .. ' ' .. replaced .. ' ' .. listeners .. ' ' .. head .. ' ' .. tries .. '  '
 end)

@@ -38,7 +38,7 @@ end
 local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'show_at', 'stalled',
   'watch', 'watched', 'kept'}
 local FIELDS = {'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper', 'of', 'no_release',
-  unpack(DETAILS)}
+  'tries', unpack(DETAILS)}
 
 local UNKNOWN = {phase = 'unknown', life = '', replaced = '0', head = EMPTY}
 for _, name in ipairs(DETAILS) do
@@ -54,9 +54,9 @@ local function load(sentinel)
     error({err = 'FORMAT the stream is stored in format ' .. f[1] .. ', which this release cannot read'})
   end
   local s = {state = f[2], phase = f[2] or 'unknown', life = f[3] or '', replaced = f[4] or '0', owner = f[5],
-    inbox = f[6], head = f[7] or EMPTY, stopper = f[9], no_release = f[11]}
+    inbox = f[6], head = f[7] or EMPTY, stopper = f[9], no_release = f[11], tries = f[12]}
   for n, name in ipairs(DETAILS) do
-    s[name] = f[10] == f[3] and f[11 + n] or ''
+    s[name] = f[10] == f[3] and f[12 + n] or ''
   end
   s.owned = s.state == 'running' or s.state == 'stopping'
   if s.sealed == 'lost' or not s.owned then -- release 0.2 seals `lost`, which a cancel must be able to change

@@ -8,7 +8,7 @@ probe_for_replica()
 return each_stream(1, function(sentinel, log, purpose)
   local s, subscribers = look(sentinel), ''
   if purpose == 'info' then
-    local producer_gone = not s.owned or s.expired
+    local producer_gone = s.phase ~= 'pending' and (not s.owned or s.expired)
     local saved = tracks_saving(s) and producer_gone and (unsaved(s, s.phase) and '0' or '1') or ''
     return table.concat({s.phase, s.head, s.started, s.ended, s.producer, s.error, s.message, saved}, '\t')
   elseif purpose == 'follow' and s.phase == 'running' then

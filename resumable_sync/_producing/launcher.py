@@ -1,0 +1,153 @@
+"""Every way to become a stream's producer: claims it, and sets its source and callbacks going."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from .._errors import LimitExceeded, PublicError
+from .._process import shutdown
+from .._process.monitor import Observer, Report, logger
+from .._process.services import Services
+from .._redis.keys import Keys
+from .._redis.store import ClaimMode, Store, Terms
+from .._request.surroundings import Surroundings, wait_for_withdrawal
+from .._states import Phase, StreamState
+from .current import CurrentStream
+from .delivery import Delivery
+from .drain import Attempt
+from .ending import call_on_end
+from .forms import Source, StreamOptions, discard
+from .life import SAVE, SETTLE, End
+from .outbox import Outbox
+from .producer import Producer
+from .replay import Replay
+from .writer import StreamWriter
+
+
+class Launcher:
+    """Any thread may call it. A method returns a `Phase` if that stands in the way of its claim."""
+
+    def __init__(self, services: Services, store: Store, outbox: Outbox, observers: list[Observer]) -> None:
+        self._services, self._store, self._outbox, self._observers = services, store, outbox, observers
+
+    def start(
+        self,
+        keys: Keys,
+        mode: ClaimMode,
+        source: Source | None,
+        options: StreamOptions,
+        surroundings: Surroundings,
+        *,
+        after_view: bool,
+    ) -> Producer | Phase:
+        """Run the source in a thread of its own. With `after_view`, that waits for the request to succeed."""
+        wait_for_withdrawal(keys.sentinel)
+        recovers, has_on_end = mode == "recover", options.on_end is not None
+        idle_timeout = self._services.options.idle_timeout
+        terms = Terms(
+            recovers, has_on_end, options.unwatched_timeout, idle_timeout, recovers and source is not None
+        )
+        producer = self._outbox.claim(keys, mode, terms)
+        if isinstance(producer, Phase):
+            return producer
+        try:
+            if after_view:
+                surroundings.wait_for_view(self._services.runtime, keys.sentinel)
+                producer.feed.wake()  # a reader that came before the gate must tell it that it waits
+            attempt = self._attempt(producer, options, surroundings, replays=recovers)
+            self._services.user_threads.spawn("source", partial(self._run, attempt, source, surroundings))
+        except BaseException as error:
+            self._outbox.withdraw(producer)
+            surroundings.note_withdrawn()
+            if isinstance(error, RuntimeError):  # out of threads
+                raise LimitExceeded(keys.stream_id, str(error)) from None
+            raise
+        self._announce(producer)
+        return producer
+
+    def recover(
+        self,
+        keys: Keys,
+        source: Source | None,
+        options: StreamOptions,
+        surroundings: Surroundings,
+        *,
+        after_view: bool,
+    ) -> bool:
+        return not shutdown.stopping() and isinstance(
+            self.start(keys, "recover", source, options, surroundings, after_view=after_view), Producer
+        )
+
+    def deliver(self, keys: Keys, options: StreamOptions, *, append: bool) -> Delivery | Phase:
+        surroundings = Surroundings()
+        terms = Terms(append, options.on_end is not None, options.unwatched_timeout)
+        producer = self._outbox.claim(keys, "deliver", terms)
+        if isinstance(producer, Phase):
+            return producer
+        attempt = self._attempt(producer, options, surroundings, replays=False)
+        self._announce(producer)
+        return Delivery(attempt, self._services.options.lease)
+
+    def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter | Phase:
+        producer = self._outbox.claim(keys, mode, Terms(append))
+        if isinstance(producer, Phase):
+            return producer
+        writer = StreamWriter(self._services, producer)
+        self._observe(producer, None)
+        self._announce(producer)
+        return writer
+
+    def _attempt(
+        self, producer: Producer, options: StreamOptions, surroundings: Surroundings, *, replays: bool
+    ) -> Attempt:
+        self._observe(producer, surroundings)
+        if options.on_end:
+            save = partial(call_on_end, options.on_end, producer, surroundings)
+            producer.call_on(SAVE, partial(self._outbox.saves.submit, save))
+        # A task's log can be long, so it is read only if the source asks for it.
+        keys, length = producer.keys, producer.feed.end
+        stored = producer.feed.text() if replays else ""
+        read_earlier = (lambda: stored) if replays else lambda: "".join(self._store.read_chunks(keys, length))
+        stream = CurrentStream(self._services, producer, surroundings, read_earlier)
+        return Attempt(self._services, producer, surroundings, stream, Replay(stored) if stored else None)
+
+    def _run(self, attempt: Attempt, source: Source | None, surroundings: Surroundings) -> None:
+        producer, claim = attempt.producer, attempt.producer.claim
+        if claim.ending or source is None:  # only `on_end` is left to call
+            assert claim.ending
+            error = None if claim.message is None else PublicError(claim.message)
+            ran = surroundings.run(partial(producer.finish, End(claim.ending, error)))
+        else:
+            ran = surroundings.run(partial(attempt.drain_and_end, source))
+        if not ran:
+            self._outbox.withdraw(producer)
+            surroundings.note_withdrawn()
+        if claim.ending or not ran:
+            discard(source)
+
+    def _observe(self, producer: Producer, surroundings: Surroundings | None) -> None:
+        for observer in self._observers:
+            scope, take_report = observer(producer.keys.stream_id)
+            if surroundings:
+                surroundings.add_scope(scope)
+            self._when_settled(producer, take_report)
+
+    def _announce(self, producer: Producer) -> None:
+        if not (wait_until := self._services.options.wait_until):
+            return
+        future: Future[StreamState] = Future()
+        future.set_running_or_notify_cancel()
+        self._when_settled(producer, lambda report: future.set_result(report.state))
+        try:
+            wait_until(future)
+        except Exception:
+            logger.exception("wait_until failed")
+
+    def _when_settled(self, producer: Producer, take_report: Callable[[Report], None]) -> None:
+        def report() -> None:
+            end, feed = producer.life.end, producer.feed
+            assert end
+            error = None if end.cause is None else type(end.cause).__name__
+            take_report(Report(end.phase.as_ending, feed.end, feed.first_chunk_at, error, producer.unsaved))
+
+        producer.call_on(SETTLE, partial(self._services.user_threads.spawn_soon, report))

@@ -1,0 +1,67 @@
+"""A response's `recover=`."""
+
+import copy
+from collections.abc import Callable
+
+from .._engine import Engine
+from .._errors import BackendUnavailable
+from .._following.follower import Follower
+from .._process import shutdown
+from .._producing.forms import Source, StreamOptions
+from .._redis.keys import Keys
+from .._request.surroundings import Surroundings
+from .._states import Phase
+
+Recover = Callable[[], object] | bool | None
+
+
+def checked_recover(recover: object, options: StreamOptions) -> Recover:
+    if recover is True and not options.on_end:
+        raise ValueError("recover=True only saves, so it needs an on_end")
+    if not (
+        recover is None or isinstance(recover, bool) or callable(recover)
+    ):  # it may be needed several times
+        raise TypeError(
+            f"recover must be True or a function that makes the source, not {type(recover).__name__}"
+        )
+    return recover
+
+
+class Recovery:
+    """Made in the view, and then used by whichever thread reads the response."""
+
+    def __init__(self, engine: Engine, keys: Keys, source: Source | None, options: StreamOptions) -> None:
+        self._engine, self._keys, self._source, self._options = engine, keys, source, options
+        self._surroundings: Surroundings | None = None
+        self._tried_at: tuple[str, int] | None = None
+
+    def at_start(self, follower: Follower) -> bool:
+        """Returns whether the stream needed it, and so must be looked up again."""
+        page = follower.page
+        if not page or page.phase.live or not (page.phase is Phase.LOST or page.unsaved):
+            return False
+        self._recover(Surroundings(), lost=page.phase is Phase.LOST, after_view=True)
+        return True
+
+    def keep_surroundings(self) -> None:
+        """For a recovery after the view has returned. A poll has no need: it comes back, with a new view."""
+        self._surroundings = Surroundings()
+
+    def at_end(self, follower: Follower, *, lost: bool) -> bool:
+        """As `at_start`. Whether this call or another has taken the stream on, the next look will tell."""
+        place = follower.state.life, follower.state.offset
+        if place == self._tried_at or not (lost or follower.state.unsaved):
+            return False
+        self._tried_at = place
+        if self._surroundings:
+            self._recover(copy.copy(self._surroundings), lost=lost, after_view=False)
+        elif lost and follower.page and follower.page.phase.live:
+            raise BackendUnavailable(self._keys.stream_id, "it was lost during a poll")
+        return bool(self._surroundings)
+
+    def _recover(self, surroundings: Surroundings, *, lost: bool, after_view: bool) -> None:
+        if lost and shutdown.stopping():  # the client is to ask another worker
+            raise BackendUnavailable(self._keys.stream_id, "this worker is stopping")
+        self._engine.launcher.recover(
+            self._keys, self._source, self._options, surroundings, after_view=after_view
+        )

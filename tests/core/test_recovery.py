@@ -1,0 +1,374 @@
+"""`recover`, `hand_over` and a response's `recover=`."""
+
+import itertools
+import json
+import queue
+import threading
+
+import pytest
+from support.sources import Feeder, never, take, until_error
+from support.waiting import background, wait_until
+
+from resumable_sync import (
+    ProducerLost,
+    PublicError,
+    StreamCancelled,
+    StreamFailed,
+    StreamRestarted,
+    current_stream,
+)
+from resumable_sync.http import respond
+
+BROWSER = {"REQUEST_METHOD": "GET", "HTTP_ACCEPT": "text/event-stream"}
+
+
+def handing_over(*chunks):
+    def source():
+        yield from chunks
+        current_stream().hand_over()
+
+    return source
+
+
+def leave(context, *chunks, **options):
+    """Returns a reader that has been told `lost`."""
+    reader = context.create_new_resumable_stream("s", handing_over(*chunks), **options)
+    until_error(reader, ProducerLost)
+    return reader
+
+
+def wait_for_end(context):
+    return wait_until(lambda: not context.stats().producers and context.info("s"))
+
+
+def shown(body):
+    """Each event's name, or the data of one that has none; the end with its data."""
+    fields = [
+        dict(line.split(": ", 1) for line in event.split("\n") if line[:1].isalpha())
+        for event in b"".join(body).decode().split("\n\n")
+    ]
+    named = [(each.get("event"), each["data"]) for each in fields if "data" in each]
+    return [json.loads(data) if name == "end" else name or data for name, data in named]
+
+
+@pytest.fixture
+def die(server, prefix, connect, proxy):
+    """Makes a producer that is cut off from Redis, with its lease run out."""
+
+    def die(begin):
+        proxy.mend()
+        context = connect(proxy.url, lease=600, retention=0.1)
+        begin(context)
+        wait_until(lambda: context.info("s") and context.info("s").length)
+        proxy.cut()
+        server.client.hset(f"{prefix}:{{s}}:state", "deadline", 1)
+        wait_until(lambda: connect().has_existing_stream("s") == "lost")
+
+    return die
+
+
+@pytest.mark.parametrize("chunks", [["ab", "c", "d"], ["a", "bcd"], ["abc", None, "d"]])
+def test_a_source_that_repeats_the_text_goes_on_where_readers_are(here, there, chunks):
+    def source():
+        seen.append((current_stream().earlier_text, current_stream().attempt, current_stream().draining))
+        yield from chunks
+
+    endings, seen = [], []
+    cursor = leave(here, "a", "bc", on_end=endings.append).cursor
+    assert there.recover("s", source, on_end=endings.append) is True
+    assert list(here.resume_existing_stream("s", after=cursor)) == ["d"]
+    assert [(each.state, each.attempt, each.chunks) for each in endings] == [
+        ("lost", 1, ["a", "bc"]),
+        ("done", 2, ["a", "bc", "d"]),
+    ]
+    assert (seen, here.info("s").saved) == ([("abc", 2, False)], True)
+
+
+@pytest.mark.parametrize("chunks", [["a", "x", "y"], ["a", "b"], []])
+def test_a_source_that_differs_or_is_done_sooner_replaces_the_text(here, there, chunks):
+    endings, source = [], Feeder()
+    cursor = leave(here, "abc").cursor
+    there.recover("s", source, on_end=endings.append)
+    readers = [context.resume_existing_stream("s", after=cursor) for context in (here, there)]
+    source.end(*chunks)
+    assert [until_error(reader, StreamRestarted)[0] for reader in readers] == [[], []]
+    assert list(here.resume_existing_stream("s")) == chunks == endings[0].chunks
+
+
+def test_a_replaced_text_can_be_cancelled_from_elsewhere_by_message(connect):
+    here, there = (connect(lease=600, watchdog_interval=600) for _ in "12")
+    leave(here, "old")
+    here.recover("s", Feeder("new"))
+    wait_until(lambda: there.snapshot("s").text == "new")
+    there.cancel("s")
+    assert wait_for_end(here).state == "cancelled"
+
+
+def test_an_async_source_is_recovered_by_the_same_rule(child, mode):
+    code = """
+        async def source():
+            stream = current_stream()
+            for chunk in ["a", "b", "x"][: stream.attempt] if stream.attempt < 3 else ["new"]:
+                yield chunk
+            if stream.attempt < 3:
+                stream.hand_over()
+
+        context, texts = connect(), []
+        context.start("s", source)
+        for _ in range(3):
+            while context.stats().producers: time.sleep(0.01)
+            texts.append(context.snapshot("s").text)
+            context.recover("s", source)
+        say(texts)
+    """
+    assert child(code, mode).hear() == ["a", "ab", "new"]
+
+
+@pytest.mark.parametrize("source", [lambda: 1 / 0, Feeder("a", KeyError())], ids=["at once", "later"])
+def test_an_attempt_that_fails_before_it_differs_leaves_the_stored_text(connect, source, caplog):
+    context, endings = connect(), []
+    leave(context, "abc")
+    context.recover("s", source, on_end=endings.append)
+    assert until_error(connect().resume_existing_stream("s"), StreamFailed)[0] == ["abc"]
+    assert (endings[0].state, endings[0].text) == ("failed", "abc")
+    wait_until(lambda: "Stream 's' failed" in caplog.text)
+
+
+def test_a_long_text_is_recovered_with_its_chunks(connect):
+    chunks, endings = ["x" * 100_000, "😀\x1f", *map(str, range(40_000))], []
+    leave(context := connect(), *chunks)
+    context.recover("s", lambda: [current_stream().earlier_text, "z"], on_end=endings.append)
+    assert list(connect().resume_existing_stream("s")) == [*chunks, "z"] == endings[0].chunks
+
+
+def test_of_many_callers_one_recovers(connect):
+    leave(connect(), "a")
+    source, contexts = Feeder(), [connect() for _ in range(4)]
+    racers = [background(context.recover, "s", source) for context in contexts * 5]
+    assert sorted(racer.result(10) for racer in racers) == [False] * 19 + [True]
+
+
+@pytest.mark.parametrize(
+    "state",
+    ["unknown", "pending", "ran out", "running", "done", "cancelled", "deleted", "expired", "had on_end"],
+)
+def test_what_is_left_alone(connect, server, prefix, state):
+    context, options = connect(), {} if state == "had on_end" else {"on_end": lambda ending: never()}
+    if state in ("pending", "ran out"):
+        context.reserve("s", 600 if state == "pending" else 0.001)
+        wait_until(lambda: context.has_existing_stream("s") == {"ran out": "lost"}.get(state, state))
+    elif state in ("running", "done"):
+        context.start("s", Feeder(*[None] * (state == "done")), on_end=bool)
+        wait_until(lambda: state == "running" or context.info("s").saved)
+    elif state != "unknown":
+        leave(context, "a", **{"on_end": bool} if state == "had on_end" else {})
+        if state == "expired":
+            server.client.delete(f"{prefix}:{{s}}:log")
+        elif state != "had on_end":
+            {"cancelled": context.cancel, "deleted": context.delete}[state]("s")
+    before = context.info("s")
+    assert (connect().recover("s", never, **options), context.info("s")) == (False, before)
+
+
+@pytest.mark.parametrize("state", ["done", "failed", "cancelled", "lost"])
+def test_an_ending_that_was_not_saved_is_saved_as_it_is(here, there, state):
+    sources = {"done": ["a"], "failed": Feeder("a", PublicError("Sorry.")), "lost": handing_over("a")}
+    next(here.resumable_stream("s", sources.get(state, Feeder("a")), on_end=lambda ending: 1 / 0))
+    if state == "cancelled":
+        there.cancel("s")
+    before, told = wait_for_end(here), queue.Queue()
+    source = None if state == "lost" else never
+    assert there.recover("s", source, on_end=lambda ending: told.put((ending, here.has_existing_stream("s"))))
+    ending, meanwhile = told.get(timeout=10)
+    assert (ending.state, meanwhile, ending.text, ending.attempt) == (state, state, "a", 1)
+    assert getattr(ending.error, "message", None) == before.message
+    after = wait_for_end(there)
+    assert (before.saved, after.saved, there.recover("s", on_end=bool)) == (False, True, False)
+    assert (after.state, after.ended_at, after.error) == (before.state, before.ended_at, before.error)
+
+
+def test_a_save_is_tried_three_more_times_with_pauses(connect, server, prefix):
+    context, key, pauses = connect(), f"{prefix}:{{s}}:state", []
+    list(context.resumable_stream("s", ["a"], on_end=lambda ending: 1 / 0))
+    while context.recover("s", on_end=lambda ending: 1 / 0):
+        wait_for_end(context)
+        assert context.recover("s", on_end=bool) is False
+        tries = server.client.hget(key, "tries").split(",")
+        pauses.append(round((int(tries[4]) / 1000 - server.client.time()[0]) / 60))
+        server.client.hset(key, "tries", ",".join([*tries[:4], "0", *tries[5:]]))  # the pause is over
+    assert pauses == [1, 10, 0]
+
+
+def test_a_source_that_always_hands_over_is_recovered_twenty_times(connect):
+    context, endings = connect(), []
+    leave(context, "a", on_end=endings.append)
+    body = respond(context, {}, "s", recover=handing_over("a"), on_end=endings.append).body
+    assert shown(body) == ["a", {"state": "lost"}]
+    assert ([ending.attempt for ending in endings], context.info("s").saved) == (list(range(1, 22)), True)
+
+
+def test_a_source_that_kills_its_worker_ends_lost_and_saved_after_three_recoveries(child, connect):
+    code = """
+        def source():
+            yield "a"
+            while connect().info("s").length < 1: time.sleep(0.01)
+            say(current_stream().attempt)
+            os._exit(1)
+
+        context, save = connect(lease=0.5), lambda ending: say([ending.state, ending.text, ending.attempt])
+        if context.info("s") is None:
+            context.start("s", source, on_end=save)
+        else:
+            while context.has_existing_stream("s") != "lost": time.sleep(0.01)
+            context.recover("s", source, on_end=save)
+    """
+    heard = []
+    for _ in range(5):
+        heard.append((worker := child(code)).hear())
+        worker.process.wait(15)
+    assert heard == [1, 2, 3, 4, ["lost", "a", 4]]
+    assert (connect().info("s").saved, connect().recover("s", never, on_end=bool)) == (True, False)
+
+
+@pytest.mark.parametrize("source", [["a", "b"], None])
+def test_a_producer_that_hears_of_its_recovery_calls_no_on_end(connect, die, proxy, source):
+    endings, frozen = [], []
+    die(lambda context: frozen.append(context) or context.start("s", Feeder("a"), on_end=endings.append))
+    (context := connect()).recover("s", source, on_end=endings.append)
+    wait_for_end(context)
+    proxy.mend()
+    wait_until(lambda: frozen[0].stats().superseded)
+    assert [(ending.state, ending.attempt) for ending in endings] == [("done", 2) if source else ("lost", 1)]
+
+
+def test_a_tasks_stream_is_only_saved(connect, die):
+    die(lambda context: background(lambda: context.run("s", Feeder("a"), on_end=bool)))
+    assert connect().recover("s", never, on_end=(endings := queue.Queue()).put)
+    assert endings.get(timeout=10).state == "lost"
+
+
+def test_a_cancel_wins_until_a_recovery_has_claimed_the_stream(connect):
+    context, endings = connect(), queue.Queue()
+    leave(context, "a", on_end=bool)
+    assert (context.cancel("s"), context.info("s").saved) == (True, False)
+    assert context.recover("s", never, on_end=endings.put)
+    assert endings.get(timeout=10).state == "cancelled"
+
+
+def test_a_new_start_counts_on_from_the_last_attempt(connect):
+    context, endings = connect(), []
+    leave(context, "a")
+    context.recover("s", handing_over("a"))
+    wait_for_end(context)
+    list(
+        context.create_new_resumable_stream(
+            "s", lambda: [current_stream().earlier_text], on_end=endings.append
+        )
+    )
+    assert (endings[0].attempt, endings[0].text) == (3, "")
+
+
+@pytest.mark.parametrize("when", ["twice", "after a cancel", "in a task"])
+def test_a_wrong_hand_over_is_a_clear_error_and_harms_no_stream(connect, when):
+    context, errors = connect(), queue.Queue()
+
+    def source():
+        yield "a"
+        if when != "in a task":
+            current_stream().hand_over() if when == "twice" else context.cancel("s")
+        errors.put(background(current_stream().hand_over).exception(10))
+
+    context.run("s", source) if when == "in a task" else context.start("s", source)
+    words, state = {"twice": ("already", "lost"), "in a task": ("task", "done")}.get(
+        when, ("stopped", "cancelled")
+    )
+    assert words in str(errors.get(timeout=10))
+    assert (wait_for_end(context).state, context.snapshot("s").text) == (state, "a")
+
+
+def test_a_recovery_with_nothing_to_do_it_with_is_refused(connect):
+    context = connect()
+    with pytest.raises(ValueError, match="make_stream, an on_end"):
+        context.recover("s")
+    with pytest.raises(ValueError, match="needs an on_end"):
+        respond(context, {}, "s", recover=True)
+    with pytest.raises(TypeError, match="recover must be"):
+        respond(context, {}, "s", recover=["a"])
+
+
+@pytest.mark.parametrize(("chunks", "events"), [(["a", "b"], ["a", "b"]), (["x"], ["a", "reset", "x"])])
+def test_responses_recover_in_mid_answer_and_none_of_their_clients_is_told_lost(connect, chunks, events):
+    go, calls = threading.Event(), itertools.count()
+
+    def first():
+        yield "a"
+        go.wait()
+        current_stream().hand_over()
+
+    def again():
+        next(calls)
+        return chunks
+
+    contexts = [connect() for _ in range(3)]
+    contexts[0].start("s", first)
+    bodies = [respond(context, {}, "s", recover=again).body for context in contexts]
+    readers = [background(shown, itertools.chain(take(body, 2), body)) for body in bodies]
+    go.set()
+    assert [reader.result(10) for reader in readers] == [[*events, {"state": "done"}]] * 3
+    assert next(calls) == 1
+
+
+def test_half_an_event_from_one_attempt_is_completed_only_by_the_same_event(connect):
+    leave(context := connect(), "data: a\n\ndata: ha")
+    body = respond(context, {}, "s", format="framed", recover=lambda: ["data: a\n\ndata: half\n\n"]).body
+    assert shown(body) == ["a", "half", {"state": "done"}]
+
+
+@pytest.mark.parametrize("environ", [{}, {**BROWSER, "QUERY_STRING": "poll=1"}], ids=["held", "poll"])
+def test_a_response_recovers_as_it_opens_unless_it_is_head_or_options(connect, environ):
+    leave(context := connect(), "a")
+    for method in ("HEAD", "OPTIONS"):
+        respond(context, {"REQUEST_METHOD": method}, "s", recover=never)
+    respond(context, environ, "s", recover=lambda: ["ab"]).body.close()
+    assert list(context.resume_existing_stream("s")) == ["a", "b"]
+
+
+def test_recover_true_only_saves_and_its_client_hears_of_the_end_after_that(connect):
+    context, endings = connect(), []
+    leave(context, "a", on_end=lambda ending: 1 / 0)
+    assert shown(respond(context, {}, "s", recover=True, on_end=endings.append).body) == [
+        "a",
+        {"state": "lost"},
+    ]
+    assert [ending.text for ending in endings] == ["a"]
+
+
+def test_a_response_tries_a_failed_save_again_at_once(connect):
+    context, results = connect(), iter([0, 1])
+    body = respond(context, {}, "s", ["a"], recover=True, on_end=lambda ending: 1 / next(results)).body
+    assert (shown(body), context.info("s").saved) == (["a", {"state": "done"}], True)
+
+
+def test_a_worker_that_is_stopping_recovers_nothing_and_sends_its_client_on(child, connect):
+    leave(connect(), "a")
+    code = f"""
+        import signal
+        from resumable_sync.http import respond
+        context = connect()
+        context.info("s")
+        ours = signal.signal(signal.SIGTERM, lambda *arguments: ours(*arguments))
+        signal.raise_signal(signal.SIGTERM)
+        body = b"".join(respond(context, {BROWSER}, "s", recover=lambda: ["b"]).body).decode()
+        say([context.recover("s", ["b"]), body[:6], context.has_existing_stream("s")])
+    """
+    assert child(code).hear() == [False, "retry:", "lost"]
+
+
+def test_a_cancel_during_a_replay_keeps_the_stored_text(connect):
+    leave(context := connect(), "abc")
+    context.recover("s", source := Feeder("a"))
+    assert source.started.wait(10)
+    context.cancel("s")
+    source.send("differs")
+    assert source.closed.wait(10)
+    assert until_error(context.resume_existing_stream("s"), StreamCancelled)[0] == ["abc"]

@@ -1,0 +1,76 @@
+"""`run`, on every back end."""
+
+import threading
+
+import pytest
+from support.sources import Feeder, never, until_error
+from support.waiting import background, wait_until
+
+from resumable_sync import LimitExceeded, StreamFailed, current_stream
+
+
+def test_it_drains_in_the_callers_thread_and_returns_after_the_save(here, there):
+    def source():
+        yield f"{current_stream().id} {current_stream().attempt} {threading.get_ident()}"
+
+    endings = []
+    there.reserve("s")
+    assert here.run("s", source, on_end=endings.append) == "done"
+    assert (endings[0].text, there.info("s").saved) == (f"s 1 {threading.get_ident()}", True)
+    with pytest.raises(RuntimeError):
+        current_stream()
+
+
+@pytest.mark.parametrize("before", ["done", "cancel", "delete"])
+def test_a_stream_that_is_done_or_was_stopped_while_queued_is_not_run(here, before):
+    here.reserve("s")
+    here.run("s", ["a"]) if before == "done" else getattr(here, before)("s")
+    assert here.run("s", never) == ("done" if before == "done" else "cancelled")
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_try_that_will_be_repeated_keeps_readers_waiting(here, there, append):
+    def second():
+        yield f"{current_stream().attempt}:{current_stream().earlier_text}"
+
+    endings = []
+    with pytest.raises(KeyError):
+        here.run("s", Feeder("a", KeyError()), append=append, will_retry=True, on_end=endings.append)
+    assert (there.info("s").state, there.info("s").saved) == ("pending", None)
+    assert there.run("s", second, append=append, on_end=endings.append) == "done"
+    assert [(ending.attempt, ending.text) for ending in endings] == [(2, "a2:a" if append else "2:")]
+
+
+def test_the_last_failure_is_stored_and_raised(here):
+    with pytest.raises(KeyError):
+        here.run("s", Feeder("a", KeyError()))
+    assert until_error(here.resume_existing_stream("s"), StreamFailed)[0] == ["a"]
+
+
+def test_a_limit_is_raised(connect):
+    with pytest.raises(LimitExceeded, match="max_stream_size"):
+        connect(max_stream_size=1).run("s", ["ab"], will_retry=True)
+    assert connect().has_existing_stream("s") == "failed"
+
+
+def test_a_stop_is_no_failure_whatever_the_source_then_raises(connect):
+    def source():
+        current_stream().on_stop((stopped := threading.Event()).set)
+        yield "a"
+        stopped.wait()
+        raise ConnectionError
+
+    running, there = background(lambda: connect().run("s", source, will_retry=True)), connect()
+    wait_until(lambda: there.has_existing_stream("s") and there.info("s").length)
+    there.cancel("s")
+    assert running.result(10) == "cancelled"
+
+
+def test_an_async_source(child, mode):
+    code = """
+        async def source():
+            yield current_stream().id
+        context = connect()
+        say([context.run("s", source), *context.resume_existing_stream("s")])
+    """
+    assert child(code, mode).hear() == ["done", "s"]
