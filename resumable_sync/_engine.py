@@ -10,6 +10,7 @@ from contextlib import suppress
 from ._errors import (
     BackendUnavailable,
     LimitExceeded,
+    ProducerLost,
     StreamCancelled,
     StreamExists,
     StreamExpired,
@@ -55,11 +56,12 @@ class Engine:
         client, listener = backend.open(services)
         self.store = store = Store(services, client)
         self.operations = Operations(services, store, listener)
-        self._outbox = Outbox(services, store, listener)
+        self._outbox = Outbox(services, store, listener, owner=self)
         self.launcher = Launcher(services, store, self._outbox, observers)
         self._feeds = Feeds(services, store, listener, self._outbox)
         store.tell_readers, store.tell_owner = self._feeds.on_message, self._outbox.on_message
         self._waited_for: set[Producer] = set()
+        self._exit_deadline = 0.0
         shutdown.watch(self)
 
     def keys(self, stream_id: StreamId) -> Keys:
@@ -165,7 +167,9 @@ class Engine:
                 End(Phase.PENDING, None, _RETRY_TIMEOUT) if will_retry else End(Phase.FAILED, error)
             )
             raise
-        return delivery.finish(End(Phase.DONE)).as_ending
+        if (phase := delivery.finish(End(Phase.DONE))) is Phase.LOST:
+            raise ProducerLost(keys.stream_id, "its context was closed")
+        return phase.as_ending
 
     def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter:
         if isinstance(writer := self.launcher.writer(keys, mode, append=append), Phase):
@@ -233,17 +237,20 @@ class Engine:
         services.scheduler.close()
         services.shared_threads.wait(shutdown.bounded(_CLEANUP_TIME))
 
+    @property
+    def shutdown_timeout(self) -> float:
+        return self.services.options.shutdown_timeout
+
     def has_producers(self) -> bool:
         return self.services.runtime.alive and bool(self._outbox.producers)
 
     def finish_at_exit(self, since: float, patient: bool, *, final: bool) -> None:
         if not self.services.runtime.alive:
             return
-        timeout = since + self.services.options.shutdown_timeout - time.monotonic() if patient else 0
         producers = set(self._outbox.producers)
-        if producers and producers <= self._waited_for:  # by an earlier exit hook
-            timeout = 0
-        self._waited_for = producers
+        if not (producers and producers <= self._waited_for):  # else an earlier exit hook's deadline holds
+            self._waited_for, self._exit_deadline = producers, since + self.shutdown_timeout
+        timeout = self._exit_deadline - time.monotonic() if patient else 0
         if final:
             self.close(timeout)
         else:

@@ -45,7 +45,8 @@ def answer_to(question: str):
 
 def save(ending: Ending):
     saved = {"text": ending.text, "state": ending.state, "attempt": ending.attempt}
-    if cache.get(ending.stream_id, saved)["attempt"] <= ending.attempt:  # the cache stands for your model
+    newest = ending.attempt - 1 if ending.state == "lost" else ending.attempt  # that this may overwrite
+    if cache.get(ending.stream_id, {"attempt": 0})["attempt"] <= newest:  # the cache stands for your model
         cache.set(ending.stream_id, saved, None)
 
 

@@ -41,7 +41,8 @@ def source_of(message: Message):
 
 def save(ending: Ending):
     """Runs however an attempt ends, before the page hears of that. A later attempt's save must stay."""
-    row = db.update(Message).where(Message.id == ending.stream_id, Message.attempt <= ending.attempt)
+    newest = ending.attempt - 1 if ending.state == "lost" else ending.attempt  # that this may overwrite
+    row = db.update(Message).where(Message.id == ending.stream_id, Message.attempt <= newest)
     db.session.execute(row.values(answer=ending.text, state=ending.state, attempt=ending.attempt))
     db.session.commit()
 

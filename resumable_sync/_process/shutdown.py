@@ -29,6 +29,9 @@ _OWN_SIGNALS = ("gunicorn.arbiter", "uwsgi", "mod_wsgi")  # these servers tell o
 
 
 class Finishing(Protocol):
+    @property
+    def shutdown_timeout(self) -> float: ...
+
     def has_producers(self) -> bool: ...
 
     def finish_at_exit(self, since: float, patient: bool, *, final: bool) -> None: ...
@@ -40,7 +43,7 @@ class _Process:
     def __init__(self) -> None:
         self.runtime = runtime.current()
         self.engines: weakref.WeakSet[Finishing] = weakref.WeakSet()
-        self.stopping = False
+        self.stopping = self.got_term = False
         self.killed_at = math.inf
 
 
@@ -96,9 +99,9 @@ def catch_term() -> None:
     """Put our handler in front of whichever SIGTERM has. Only the main thread can."""
     global _earlier_handler
     handler = signal.getsignal(signal.SIGTERM)
-    if (handler is signal.SIG_DFL or callable(handler)) and not any(
-        name in sys.modules for name in _OWN_SIGNALS
-    ):
+    if handler is _on_term or any(name in sys.modules for name in _OWN_SIGNALS):
+        return
+    if handler is signal.SIG_DFL or callable(handler):
         with suppress(ValueError):
             signal.signal(signal.SIGTERM, _on_term)
             _earlier_handler = handler
@@ -106,15 +109,16 @@ def catch_term() -> None:
 
 def _on_term(number: int, frame: FrameType | None) -> None:
     process = _process if _process and _process.runtime.alive else None
-    second_time = process and process.stopping
+    exiting, second_time = process and process.stopping, process and process.got_term
     if process:
-        process.stopping = True
+        process.stopping = process.got_term = True
     if callable(_earlier_handler):
         _earlier_handler(number, frame)
     elif signal.getsignal(number) is not _on_term:
         pass  # a later handler has called ours, and decides itself whether the process ends
     elif process and not second_time and any(engine.has_producers() for engine in list(process.engines)):
-        process.runtime.spawn("shutdown", _finish_and_die)  # the main thread may be needed to serve readers
+        if not exiting:
+            process.runtime.spawn("shutdown", _finish_and_die)  # the main thread may have to serve readers
     else:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
@@ -177,12 +181,22 @@ def _hook_uvicorn(server_class: Any) -> None:
     shutdown = server_class.shutdown
 
     async def finish_too(server: Any, *args: Any, **kwargs: Any) -> Any:
+        assert _process
         if threading.current_thread() is not threading.main_thread():  # the program goes on without it
             return await shutdown(server, *args, **kwargs)
-        worker = servers.gunicorn_worker()
-        finish = partial(_finish, killed_in=worker.cfg.graceful_timeout if worker else math.inf)
-        await asyncio.gather(shutdown(server, *args, **kwargs), asyncio.to_thread(finish))
-        await asyncio.to_thread(finish)  # for the streams that the last requests have started
+        _process.stopping = True
+        if signal.SIGINT in getattr(server, "_captured_signals", ()):
+            be_impatient()
+        if worker := servers.gunicorn_worker():
+            _expect_kill(worker.cfg.graceful_timeout)
+        timeouts = [0 if _impatient else engine.shutdown_timeout for engine in list(_process.engines)]
+        timeout = min(max(timeouts, default=0), time_left() - SOURCES_MARGIN)
+        responses = asyncio.ensure_future(shutdown(server, *args, **kwargs))
+        await asyncio.gather(
+            asyncio.wait([responses], timeout=timeout), asyncio.to_thread(_finish, final=False)
+        )
+        await asyncio.gather(responses, asyncio.to_thread(_finish))  # which ends the responses that are left
+        await asyncio.to_thread(_finish)  # for the streams that the last requests have started
 
     server_class.shutdown = finish_too
 

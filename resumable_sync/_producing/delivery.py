@@ -6,6 +6,7 @@ from .._states import Phase
 from .drain import Attempt
 from .forms import Source
 from .life import End, Saving, Sealing
+from .producer import Producer
 
 
 class Delivery:
@@ -32,15 +33,16 @@ class Delivery:
 
     def finish(self, end: End) -> Phase:
         """End the stream, unless it has ended. Returns how, once `on_end` has returned and that is stored."""
-        producer = self.producer
-        producer.finish(end)
-        while not producer.wait_until_settled(self._lease):
-            if not isinstance(producer.life, Sealing | Saving) and not producer.wait_until_settled(
-                self._lease
-            ):
-                logger.warning(
-                    "The end of stream %r is not stored yet; retrying in the background",
-                    producer.keys.stream_id,
-                )
-                break
-        return (producer.life.end or end).phase
+        self.producer.finish(end)
+        wait_until_stored(self.producer, self._lease)
+        return (self.producer.life.end or end).phase
+
+
+def wait_until_stored(producer: Producer, lease: float) -> None:
+    """Waits for `on_end` however long it takes, and for Redis about two leases."""
+    while not producer.wait_until_settled(lease):
+        if not isinstance(producer.life, Sealing | Saving) and not producer.wait_until_settled(lease):
+            logger.warning(
+                "The end of stream %r is not stored yet; retrying in the background", producer.keys.stream_id
+            )
+            break

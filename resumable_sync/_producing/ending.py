@@ -17,7 +17,8 @@ from .surrogates import without_halves
 class Ending:
     """How a stream ended, for `on_end`. `error` is the exception of a failed one, and else None.
 
-    `attempt` counts from 1. Of two endings of a stream, the one with the higher attempt is the later.
+    `attempt` counts from 1. Of two endings of a stream, keep the one with the higher attempt, and at the
+    same attempt the one that is not `LOST`.
     """
 
     stream_id: str

@@ -13,7 +13,7 @@ from .._redis.store import ClaimMode, Store, Terms
 from .._request.surroundings import Surroundings, wait_for_withdrawal
 from .._states import Phase, StreamState
 from .current import CurrentStream
-from .delivery import Delivery
+from .delivery import Delivery, wait_until_stored
 from .drain import Attempt
 from .ending import call_on_end
 from .forms import Source, StreamOptions, discard
@@ -29,6 +29,11 @@ class Launcher:
 
     def __init__(self, services: Services, store: Store, outbox: Outbox, observers: list[Observer]) -> None:
         self._services, self._store, self._outbox, self._observers = services, store, outbox, observers
+
+    @property
+    def may_recover(self) -> bool:
+        """Not while stopping, nor just after an outage, when live producers have yet to renew."""
+        return not (shutdown.stopping() or self._store.client.just_back)
 
     def start(
         self,
@@ -74,19 +79,23 @@ class Launcher:
         *,
         after_view: bool,
     ) -> bool:
-        return not shutdown.stopping() and isinstance(
+        return self.may_recover and isinstance(
             self.start(keys, "recover", source, options, surroundings, after_view=after_view), Producer
         )
 
     def deliver(self, keys: Keys, options: StreamOptions, *, append: bool) -> Delivery | Phase:
-        surroundings = Surroundings()
+        surroundings, lease = Surroundings(), self._services.options.lease
         terms = Terms(append, options.on_end is not None, options.unwatched_timeout)
         producer = self._outbox.claim(keys, "deliver", terms)
         if isinstance(producer, Phase):
+            if options.on_end:  # an earlier try may have ended without its save
+                saver = self.start(keys, "recover", None, options, surroundings, after_view=False)
+                if isinstance(saver, Producer):
+                    wait_until_stored(saver, lease)
             return producer
         attempt = self._attempt(producer, options, surroundings, replays=False)
         self._announce(producer)
-        return Delivery(attempt, self._services.options.lease)
+        return Delivery(attempt, lease)
 
     def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter | Phase:
         producer = self._outbox.claim(keys, mode, Terms(append))

@@ -154,7 +154,8 @@ class Link:
         """What a renewal tells Redis: whether writes are stuck, and whether to look for readers."""
         stuck = self.failing_since and (self.stored < self._feed.end or isinstance(life, Storing))
         watched = self._feed.wakeups or self.failing_since or life.end
-        readers = b"" if not self._claim.terms.unwatched_timeout else b"w" if watched else b"u"
+        needs_readers = self._claim.terms.unwatched_timeout and not self._claim.ending  # a save needs none
+        readers = b"" if not needs_readers else b"w" if watched else b"u"
         return b"s" * bool(stuck) + readers
 
     def _text_and_ending(self, life: Life, always_publish: bool) -> tuple[list[Change], int]:

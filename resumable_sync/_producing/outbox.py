@@ -34,7 +34,10 @@ _COUNTER_FOR_PHASE = {
 class Outbox:
     """Any thread may call it."""
 
-    def __init__(self, services: Services, store: Store, listener: Listener | None) -> None:
+    def __init__(self, services: Services, store: Store, listener: Listener | None, *, owner: object) -> None:
+        self._owner = (
+            owner  # whose exit hook must run while there are producers, even if the app has dropped it
+        )
         self.latest: dict[str, Producer] = {}  # by stream id
         self.saves = Saves(services)
         self.withdrawals = Withdrawals(services, store)

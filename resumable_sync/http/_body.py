@@ -112,7 +112,9 @@ class Body:
 
     def _begin_text(self) -> None:
         self._encoder = self._encoder_class()
-        self._start, self._has_sent = self._follower.state.position, False
+        state = self._follower.state
+        self._start = Position(state.life, 0) if state.position == Position() else state.position
+        self._has_sent = False
 
     def _follow_again(self, position: Position) -> None:
         waits = self._follower.waits
@@ -144,6 +146,7 @@ class Body:
 
     def _rendered(self, render: Callable[[str], object], chunks: list[str], life: str, end: int) -> str:
         offset, out = end - sum(map(len, chunks)), []
+        polls = self._reconnects and not self._follower.waits
         for chunk in chunks:
             try:
                 if not isinstance(text := render(chunk), str):
@@ -154,7 +157,7 @@ class Body:
                 break
             offset += len(chunk)
             if text:
-                out.append(self._encoder.rendered(str.__str__(text), life, offset))
+                out.append(self._encoder.rendered(str.__str__(text), life, offset, polls=polls))
         return "".join(out)
 
     def _no_text(self, chunks: list[str] | None) -> str:

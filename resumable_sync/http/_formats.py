@@ -72,7 +72,7 @@ class Encoder:
             events.append(f"data: {data(chunk)}\nid: {life}.{offset}\n\n")
         return "".join(events)
 
-    def rendered(self, text: str, life: str, end: int) -> str:
+    def rendered(self, text: str, life: str, end: int, *, polls: bool) -> str:
         """`text` stands for the chunk that ends at `end`."""
         return self.chunks([text], life, end)
 
@@ -108,6 +108,7 @@ class _Framed(Encoder):
 
     def __init__(self) -> None:
         self._held: list[str] = []
+        self._without_id: list[str] = []  # rendered events that wait for one with an id
         self._edge = ""  # the end of what is held, where a blank line may have begun
 
     @property
@@ -135,14 +136,18 @@ class _Framed(Encoder):
         self._edge = rest[-2:]
         return "".join(out)
 
-    def rendered(self, text: str, life: str, end: int) -> str:
+    def rendered(self, text: str, life: str, end: int, *, polls: bool) -> str:
         """Only a chunk's last event gets an id, since a client can resume only between chunks."""
-        events = self.chunks([text], "", -1)
+        self._without_id.append(events := self.chunks([text], "", -1))
         whole = events.endswith("\n\n") and not self._edge.strip()
+        if polls and not whole:  # the next poll would get these events again
+            return ""
+        events, self._without_id = "".join(self._without_id), []
         return f"{events[:-1]}{self._id_line(life, end)}\n" if whole else events
 
     def end(self, end: End, life: str, offset: int) -> str | None:
-        return f"{self._last_event(end.state, life, offset)}{super().end(end, life, offset)}"
+        last_events = "".join(self._without_id) + self._last_event(end.state, life, offset)
+        return f"{last_events}{super().end(end, life, offset)}"
 
     def _event(self, text: str, life: str, offset: int) -> str:
         if text.startswith(("data:", "event:")) and "\nid" not in text and "\r" not in text:

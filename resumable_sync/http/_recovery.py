@@ -4,9 +4,8 @@ import copy
 from collections.abc import Callable
 
 from .._engine import Engine
-from .._errors import BackendUnavailable
+from .._errors import BackendUnavailable, LimitExceeded
 from .._following.follower import Follower
-from .._process import shutdown
 from .._producing.forms import Source, StreamOptions
 from .._redis.keys import Keys
 from .._request.surroundings import Surroundings
@@ -60,8 +59,11 @@ class Recovery:
         return bool(self._surroundings)
 
     def _recover(self, surroundings: Surroundings, *, lost: bool, after_view: bool) -> None:
-        if lost and shutdown.stopping():  # the client is to ask another worker
-            raise BackendUnavailable(self._keys.stream_id, "this worker is stopping")
-        self._engine.launcher.recover(
-            self._keys, self._source, self._options, surroundings, after_view=after_view
-        )
+        launcher = self._engine.launcher
+        if lost and not launcher.may_recover:  # the client is to ask again
+            raise BackendUnavailable(self._keys.stream_id, "this worker cannot recover it now")
+        try:
+            launcher.recover(self._keys, self._source, self._options, surroundings, after_view=after_view)
+        except (BackendUnavailable, LimitExceeded):
+            if lost:  # else only a save was to be tried, and the ending stands without it
+                raise

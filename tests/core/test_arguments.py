@@ -70,9 +70,9 @@ def test_memory_is_shared_by_name_until_its_last_context_closes():
 
 
 def test_memory_is_shared_by_connections_that_open_at_once(connect, monkeypatch):
-    databases = type(fakeredis.FakeServer().dbs)
-    make = databases.__missing__
-    monkeypatch.setattr(databases, "__missing__", lambda *args: time.sleep(0.05) or make(*args))
+    database = type(fakeredis.FakeServer().dbs[0])
+    make = database.__init__
+    monkeypatch.setattr(database, "__init__", lambda *args, **more: time.sleep(0.05) or make(*args, **more))
     for job in [background(connect("memory://").reserve, name) for name in "ab"]:
         job.result(30)
     assert [connect("memory://").has_existing_stream(name) for name in "ab"] == ["pending"] * 2

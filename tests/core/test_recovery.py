@@ -2,14 +2,17 @@
 
 import itertools
 import json
+import math
 import queue
 import threading
 
+import flask
 import pytest
 from support.sources import Feeder, never, take, until_error
 from support.waiting import background, wait_until
 
 from resumable_sync import (
+    BackendUnavailable,
     ProducerLost,
     PublicError,
     StreamCancelled,
@@ -17,6 +20,7 @@ from resumable_sync import (
     StreamRestarted,
     current_stream,
 )
+from resumable_sync._context import engine_of
 from resumable_sync.http import respond
 
 BROWSER = {"REQUEST_METHOD": "GET", "HTTP_ACCEPT": "text/event-stream"}
@@ -346,7 +350,8 @@ def test_recover_true_only_saves_and_its_client_hears_of_the_end_after_that(conn
 def test_a_response_tries_a_failed_save_again_at_once(connect):
     context, results = connect(), iter([0, 1])
     body = respond(context, {}, "s", ["a"], recover=True, on_end=lambda ending: 1 / next(results)).body
-    assert (shown(body), context.info("s").saved) == (["a", {"state": "done"}], True)
+    text, end = shown(body)
+    assert (text, end["state"], wait_for_end(context).saved) == ("a", "done", True)
 
 
 def test_a_worker_that_is_stopping_recovers_nothing_and_sends_its_client_on(child, connect):
@@ -372,3 +377,52 @@ def test_a_cancel_during_a_replay_keeps_the_stored_text(connect):
     source.send("differs")
     assert source.closed.wait(10)
     assert until_error(context.resume_existing_stream("s"), StreamCancelled)[0] == ["abc"]
+
+
+def test_nothing_is_recovered_just_after_an_outage(connect, proxy):
+    """Live producers have yet to renew their leases then."""
+    leave(connect(), "a")
+    context = connect(proxy.url)
+    assert context.has_existing_stream("s") == "lost"
+    proxy.cut()
+    with pytest.raises(BackendUnavailable):
+        context.info("s")
+    proxy.mend()
+    engine_of(context).store.client.failed_at = math.inf  # so that the moment lasts, however slow the machine
+    assert shown(respond(context, BROWSER, "s", recover=never).body) == []
+    assert (context.recover("s", never), connect().has_existing_stream("s")) == (False, "lost")
+
+
+def test_a_full_worker_still_serves_an_answer_that_is_not_saved(connect):
+    context = connect(max_producers=1)
+    context.run("s", ["a"], on_end=lambda ending: 1 / 0)
+    with context.writer("other"):
+        body = respond(context, {}, "s", recover=True, on_end=bool).body
+        assert shown(body) == ["a", {"state": "done", "saved": False}]
+
+
+def test_a_lost_stream_that_is_being_saved_can_still_be_run_again(connect, stack):
+    saver, release = connect(), threading.Event()
+    stack.callback(release.set)
+    leave(saver, "a", on_end=lambda ending: 1 / 0)
+    wait_for_end(saver)
+    assert saver.recover("s", on_end=lambda ending: release.wait())
+    body = respond(connect(), BROWSER, "s", recover=lambda: ["a", "b"], on_end=bool).body
+    assert shown(body) == ["a", "b", {"state": "done"}]
+
+
+def test_a_save_that_waits_for_its_view_is_not_stopped_for_want_of_readers(connect, server, prefix):
+    context, app, endings = connect(lease=1), flask.Flask(__name__), []
+    leave(context, "a", on_end=lambda ending: 1 / 0, unwatched_timeout=600)
+    wait_for_end(context)
+    server.client.hset(sentinel := f"{prefix}:{{s}}:state", "watched", 1)
+
+    @app.get("/")
+    def view():
+        assert context.recover("s", on_end=endings.append, unwatched_timeout=600)
+        claimed_until = server.client.hget(sentinel, "deadline")
+        wait_until(lambda: server.client.hget(sentinel, "deadline") != claimed_until)
+        return ""
+
+    app.test_client().get("/").close()
+    assert (wait_for_end(context).state, [ending.state for ending in endings]) == ("lost", ["lost"])

@@ -6,7 +6,7 @@ import pytest
 from support.sources import Feeder, never, until_error
 from support.waiting import background, wait_until
 
-from resumable_sync import LimitExceeded, StreamFailed, current_stream
+from resumable_sync import LimitExceeded, ProducerLost, StreamFailed, current_stream
 
 
 def test_it_drains_in_the_callers_thread_and_returns_after_the_save(here, there):
@@ -74,3 +74,38 @@ def test_an_async_source(child, mode):
         say([context.run("s", source), *context.resume_existing_stream("s")])
     """
     assert child(code, mode).hear() == ["done", "s"]
+
+
+def test_a_job_that_was_cancelled_and_then_deleted_while_queued_is_not_run(here):
+    here.reserve("s")
+    here.cancel("s")
+    here.delete("s")
+    assert here.run("s", never) == "cancelled"
+
+
+def test_a_try_that_is_not_run_saves_what_the_last_one_left(here):
+    endings = []
+    with pytest.raises(KeyError):
+        here.run("s", Feeder("a", KeyError()), will_retry=True, on_end=endings.append)
+    here.cancel("s")
+    for _ in range(2):
+        assert here.run("s", never, on_end=endings.append) == "cancelled"
+        assert [(ending.state, ending.text) for ending in endings] == [("cancelled", "a")]
+
+
+def test_a_shutdown_is_raised_so_that_the_queue_tries_again(connect):
+    def source():
+        yield "a"
+        context.close(0)
+        yield "b"
+
+    with pytest.raises(ProducerLost):
+        (context := connect()).run("s", source)
+
+
+def test_a_run_without_an_on_end_leaves_the_saving_to_the_producer_that_it_takes_over(here, there):
+    endings = []
+    here.start("s", Feeder("a"), on_end=endings.append)
+    wait_until(lambda: there.info("s").length)
+    assert there.run("s", ["b"]) == "done"
+    assert (wait_until(lambda: endings)[0].state, endings[0].text) == ("lost", "a")

@@ -1,8 +1,8 @@
 """Every ending reaches `on_end`, or says that it did not."""
 
+import asyncio
 import json
 import queue
-import sys
 import threading
 import tracemalloc
 
@@ -85,8 +85,12 @@ def test_a_slow_start_of_callbacks_threads_holds_up_no_stream(connect, monkeypat
     assert background(lambda: list(context.resumable_stream("t", ["b"]))).result(4) == ["b"]
 
 
+def cancelled(ending):
+    raise asyncio.CancelledError  # which is no `Exception`
+
+
 @pytest.mark.parametrize(
-    ("on_end", "saved"), [(None, None), (bool, True), (lambda _: 1 / 0, False), (lambda _: sys.exit(), False)]
+    ("on_end", "saved"), [(None, None), (bool, True), (lambda _: 1 / 0, False), (cancelled, False)]
 )
 def test_every_reader_and_the_operator_learn_how_the_save_went(here, there, on_end, saved):
     here.start("s", source := Feeder("a"), on_end=on_end)

@@ -231,3 +231,20 @@ def test_many_pollers_do_not_starve_a_producer_in_their_worker(server):
         for poller in [background(poll_flat_out) for _ in range(30)]:
             poller.result(100)
         assert pairs(web.get(f"/s/{name}"))[-2:] == [("message", "29,"), end("done")]
+
+
+def test_a_poll_before_the_first_text_sends_a_position(connect):
+    context = connect()
+    last_id = ask(context, source=(source := Feeder()), last_lines=1)[-1].id
+    source.end("a\n", "b\n")
+    list(context.resume_existing_stream("s"))
+    assert [event.data for event in ask(context, last_id, last_lines=1)[:-1]] == ["a\n", "b\n"]
+
+
+def test_a_poll_keeps_back_rendered_events_that_have_no_position_yet(connect):
+    context, arguments = connect(), {"format": "framed", "render": str}
+    with context.writer("s") as writer:
+        writer.write("data: a\n\ndata: ")
+        assert [event.data for event in ask(context, **arguments) if event.data] == []
+        writer.write("b\n\ndata: c")
+    assert [event.data for event in ask(context, **arguments)[:-1]] == ["a", "b", "c"]

@@ -1,9 +1,10 @@
 """SIGTERM is seen under every server, and the process still ends as that meant it to."""
 
 import signal
+import uuid
 
 import pytest
-from support.sources import until_error
+from support.sources import Feeder, until_error
 from support.web import Steering, end, events, pairs, site
 
 from resumable_sync import ProducerLost
@@ -110,3 +111,59 @@ def test_mod_wsgis_shutdown_event_saves_what_is_running(child, connect):
     """
     child(code).hear(10)
     assert (connect().info("s").state, connect().info("s").saved) == ("lost", True)
+
+
+@pytest.mark.parametrize("first", ["term", "exit"])
+def test_term_and_the_end_of_the_main_thread_in_either_order_leave_a_source_its_time(child, connect, first):
+    code = f"""
+        import gc, signal
+        from resumable_sync import current_stream
+        def source():
+            while not current_stream().draining:
+                time.sleep(0.01)
+            if {first == "exit"}:
+                os.kill(os.getpid(), signal.SIGTERM)
+            for _ in range(50):  # work that needs some of that time
+                time.sleep(0.01)
+                yield "a"
+        connect(lease=600).start("s", source, on_end=bool)
+        gc.collect()  # nothing refers to the context
+        if {first == "term"}:
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.1)
+    """
+    assert child(code).process.wait(30) in (0, -signal.SIGTERM)
+    assert (connect().info("s").state, connect().info("s").saved) == ("done", True)
+
+
+def test_term_still_kills_after_the_library_is_reloaded(child):
+    code = """
+        import importlib, signal, resumable_sync
+        importlib.reload(resumable_sync)
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert child(code).process.wait(30) == -signal.SIGTERM
+
+
+def test_uvicorn_holds_a_client_that_cannot_reconnect_while_time_remains(server, connect):
+    name = uuid.uuid4().hex
+    with site(server, "with_django", "uvicorn") as web:
+        connect(key_prefix="resumable-sync").start(name, source := Feeder("a"))
+        with (
+            web.stream("GET", f"/s/{name}", headers={"Accept": "text/event-stream"}) as reconnects,
+            web.stream("GET", f"/s/{name}?format=raw") as held,
+        ):
+            web.process.terminate()
+            reconnects.read()  # which ends once the worker knows that it is stopping
+            source.end("b")
+            assert held.read() == b"ab"
+
+
+def test_ctrl_c_under_uvicorn_does_not_wait_for_sources(server, connect):
+    endless = Steering(server.client)
+    with site(server, "with_django", "uvicorn", env=LONG_LEASE | {"SHUTDOWN_TIMEOUT": "600"}) as web:
+        with web.stream("POST", f"/s/{endless.id}?start=plain"):
+            endless.wait_for("started")
+        web.process.send_signal(signal.SIGINT)
+        web.process.wait(30)
+    assert connect(key_prefix="resumable-sync").has_existing_stream(endless.id) == "lost"

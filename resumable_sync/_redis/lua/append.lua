@@ -113,7 +113,7 @@ end
 local function successor(sentinel)
   local s = load(sentinel)
   local t = tries_of(s)
-  return (t.by ~= 'start' or t.saves > 0) and 'recovered' or 'replaced'
+  return (t.by ~= 'start' or t.saves > 0) and tracks_saving(s) and 'recovered' or 'replaced'
 end
 
 return each_stream(5, function(sentinel, log, owner, head, action, value, batch)

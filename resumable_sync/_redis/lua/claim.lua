@@ -127,7 +127,8 @@ return each_stream(9, function(sentinel, log, mode, token, life, inbox, span, wa
     tell_readers(log, s, 'replaced')
   end
   if not free and mode ~= 'restore' then -- earlier releases do not know 'recovered'
-    tell_owner(s, (mode == 'recover' or mode == 'deliver') and (tracks_saving(s) and 'recovered') or 'replaced')
+    local saves_instead = (mode == 'recover' or mode == 'deliver') and tracks_saving(s) and flags:find('e')
+    tell_owner(s, saves_instead and 'recovered' or 'replaced')
   end
   return 'claimed ' .. life .. ' ' .. replaced .. ' ' .. listeners .. ' ' .. head .. ' ' .. tries .. '  '
 end)

@@ -13,7 +13,8 @@ elseif s.phase == 'unknown' then -- Redis may have lost a stream whose producer 
 end
 -- A producer that has not stored its end may have shown its own readers more than the log holds.
 local had_text = s.head ~= EMPTY or s.owned or s.state == 'lost'
-erase(sentinel, log, had_text and '1' or s.replaced, (s.owned or s.state == 'pending') and s.owner or '')
+local queued = s.state == 'pending' or (s.state == 'cancelled' and s.inbox == '') -- its task is still to come
+erase(sentinel, log, had_text and '1' or s.replaced, (s.owned or queued) and s.owner or '')
 tell_owner(s, 'deleted')
 tell_readers(log, s, 'deleted')
 return reply({})

@@ -26,7 +26,7 @@ end
 -- Returns 'source' to run it again, 'save' to call only `on_end`, or nothing; and the tries, with this one counted.
 local function plan_recovery(s, log, has_source, has_on_end)
   local ended = s.phase == 'lost' or s.phase == 'done' or s.phase == 'failed' or s.phase == 'cancelled'
-  if not ended or s.state == 'pending' or (s.owned and not s.expired) or (s.on_end ~= '' and not has_on_end)
+  if not ended or s.state == 'pending' or (s.on_end ~= '' and not has_on_end)
       or (s.head ~= EMPTY and redis.call('EXISTS', log) == 0) then
     return nil
   end
@@ -39,6 +39,9 @@ local function plan_recovery(s, log, has_source, has_on_end)
   if s.phase == 'lost' and has_source and t.by ~= 'task' and t[counter] < most then
     t[counter] = t[counter] + 1
     return 'source', {attempt = t.attempt + 1, deaths = t.deaths, hand_overs = t.hand_overs, by = 'recovery'}
+  end
+  if s.owned and not s.expired then -- its `on_end` is running
+    return nil
   end
   local never_told = s.phase == 'lost' and not tracks_saving(s) and (s.on_end == '' or s.expired)
   if has_on_end and (unsaved(s, s.phase) or never_told) and SAVE_PAUSES[t.saves + 1] and t.save_at <= now() then

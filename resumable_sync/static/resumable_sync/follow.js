@@ -14,7 +14,7 @@
  */
 
 const MOST_HELD = 4; // of a browser's six connections to an origin over HTTP/1.1; the rest must stay free
-const FIRST_WAIT = 500, LONGEST_WAIT = 15_000;
+const FIRST_WAIT = 500, LONGEST_WAIT = 15_000, LONGEST_RETRY_AFTER = 3_600_000;
 const page = globalThis.document;
 const held = new Set();
 
@@ -115,6 +115,7 @@ function lineParser(response, stream, options, result) {
     const [, name, value] = /^([^:]*):? ?(.*)$/s.exec(line);
     if (!format) { // the first line names the format and the heartbeat, unless Redis is away
       const [, named, heartbeat] = /^: format=(\S+) heartbeat=(\S+)$/.exec(line) ?? [];
+      if (name === "data") throw refusal(response, "The query string did not reach the view; is there a redirect?");
       if (!(format = named)) return;
       if (!["events", "json", "framed"].includes(format)) throw refusal(response, `Cannot follow "${format}".`);
       stream.silence = Number(heartbeat) && Math.max(2000 * heartbeat, 1000);
@@ -144,7 +145,7 @@ function refusal(response, message) {
 
 function retryAfter(response) {
   const value = response.headers.get("Retry-After");
-  return (Number(value) * 1000 || Date.parse(value) - Date.now()) || 0;
+  return Math.min(Number(value) * 1000 || Date.parse(value) - Date.now(), LONGEST_RETRY_AFTER) || 0;
 }
 
 /** Ends early when the page is shown again, or `signal` aborts. */
