@@ -162,7 +162,7 @@ def test_a_callback_that_is_due_at_a_fork_runs_only_in_the_parent(child):
             if pid == 0:
                 say(ran_in)
                 os._exit(0)
-        os.wait()
+        os.waitpid(pid, 0)
         say(ran_in == [os.getpid()])
     """
     script = child(code, "gevent")

@@ -82,8 +82,16 @@ USUAL = {
     "memory": lambda get: {"redis": "memory://"},
     "redis": lambda get: {"redis": get("server").url},
 }
+
+
+def _fakeredis(get):
+    client = fakeredis.FakeRedis(host="one-for-all", decode_responses=True)
+    client.ping()  # the first connection makes the database, and two at once could each get their own
+    return {"redis": client}
+
+
 OTHERS = {
-    "fakeredis": lambda get: {"redis": fakeredis.FakeRedis(host="one-for-all", decode_responses=True)},
+    "fakeredis": _fakeredis,
     "resp2-text": _client(redis.Redis, protocol=2, decode_responses=True),
     "resp3-bytes": _client(redis.Redis, protocol=3, health_check_interval=1, db=3),
     "valkey-resp2-bytes": _client(valkey.Valkey),

@@ -22,6 +22,8 @@ class _Handler(socketserver.BaseRequestHandler):
         trouble = found[1] if found and self.server.seen.setdefault(found[0], self) is self else ""
         if trouble in ("502", "429"):
             return self.request.sendall(f"HTTP/1.1 {trouble} No\r\nRetry-After: 1\r\n\r\n".encode())
+        if trouble == "noquery":
+            head = head.replace(target.encode(), target.partition("?")[0].encode(), 1)
         room = int(trouble[3:]) if trouble.startswith("cut") else 10**9
         with (
             contextlib.suppress(OSError),

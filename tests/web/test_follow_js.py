@@ -99,6 +99,7 @@ def test_what_cannot_be_followed_is_a_clear_error(run, proxy, context, name):
     assert [status for status, _ in ends] == [404, 200, 200, 200]
     assert ["not an event stream" in message for _, message in ends] == [False, True, True, False]
     assert '"openai"' in ends[3][1]
+    assert "query string" in run(READ_EACH, [f"{proxy.url}/s/{name}?trouble=noquery"])[0]["end"][1]
 
 
 def test_a_cursor_a_reset_a_renewed_token_an_abort_and_a_callback_that_throws(run, proxy, context, name):
