@@ -184,7 +184,7 @@ def _hook_uvicorn(server_class: Any) -> None:
         assert _process
         if threading.current_thread() is not threading.main_thread():  # the program goes on without it
             return await shutdown(server, *args, **kwargs)
-        _process.stopping = True
+        since, was_stopping, _process.stopping = time.monotonic(), _process.stopping, True
         if signal.SIGINT in getattr(server, "_captured_signals", ()):
             be_impatient()
         if worker := servers.gunicorn_worker():
@@ -193,10 +193,11 @@ def _hook_uvicorn(server_class: Any) -> None:
         timeout = min(max(timeouts, default=0), time_left() - SOURCES_MARGIN)
         responses = asyncio.ensure_future(shutdown(server, *args, **kwargs))
         await asyncio.gather(
-            asyncio.wait([responses], timeout=timeout), asyncio.to_thread(_finish, final=False)
+            asyncio.wait([responses], timeout=timeout), asyncio.to_thread(_finish, since, final=False)
         )
-        await asyncio.gather(responses, asyncio.to_thread(_finish))  # which ends the responses that are left
+        await asyncio.gather(responses, asyncio.to_thread(_finish, since))  # ends the responses that are left
         await asyncio.to_thread(_finish)  # for the streams that the last requests have started
+        _process.stopping = was_stopping  # the program may go on
 
     server_class.shutdown = finish_too
 
@@ -218,9 +219,9 @@ def _expect_kill(seconds: float) -> None:
         _process.killed_at = min(_process.killed_at, time.monotonic() + seconds)
 
 
-def _finish(*, final: bool = True, killed_in: float = math.inf) -> None:
+def _finish(since: float | None = None, *, final: bool = True, killed_in: float = math.inf) -> None:
     assert _process
-    since, worker = time.monotonic(), servers.gunicorn_worker()
+    since, worker = since or time.monotonic(), servers.gunicorn_worker()
     patient = not (_impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
     _process.stopping |= final
     _expect_kill(killed_in if patient else _IMPATIENT_TIME)

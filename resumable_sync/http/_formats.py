@@ -138,12 +138,13 @@ class _Framed(Encoder):
 
     def rendered(self, text: str, life: str, end: int, *, polls: bool) -> str:
         """Only a chunk's last event gets an id, since a client can resume only between chunks."""
-        self._without_id.append(events := self.chunks([text], "", -1))
-        whole = events.endswith("\n\n") and not self._edge.strip()
+        self._without_id.append(self.chunks([text], "", -1))
+        whole = not (self._held or self._edge.strip())
         if polls and not whole:  # the next poll would get these events again
             return ""
-        events, self._without_id = "".join(self._without_id), []
-        return f"{events[:-1]}{self._id_line(life, end)}\n" if whole else events
+        text, self._without_id = "".join(self._without_id), []
+        events, blank_line, comments = text.rpartition("\n\n")
+        return f"{events}\n{self._id_line(life, end)}\n{comments}" if whole and blank_line else text
 
     def end(self, end: End, life: str, offset: int) -> str | None:
         last_events = "".join(self._without_id) + self._last_event(end.state, life, offset)

@@ -109,3 +109,21 @@ def test_a_run_without_an_on_end_leaves_the_saving_to_the_producer_that_it_takes
     wait_until(lambda: there.info("s").length)
     assert there.run("s", ["b"]) == "done"
     assert (wait_until(lambda: endings)[0].state, endings[0].text) == ("lost", "a")
+
+
+def test_a_save_between_a_cancel_and_a_delete_does_not_let_the_queued_retry_run(here):
+    with pytest.raises(KeyError):
+        here.run("s", Feeder("a", KeyError()), will_retry=True, on_end=bool)
+    here.cancel("s")
+    assert here.recover("s", on_end=bool)
+    wait_until(lambda: here.info("s").saved)
+    here.delete("s")
+    assert here.run("s", never) == "cancelled"
+
+
+def test_a_delete_frees_the_id_once_the_cancelled_job_has_come_and_gone(here):
+    here.reserve("s")
+    here.cancel("s")
+    assert here.run("s", never) == "cancelled"
+    here.delete("s")
+    assert here.run("s", ["a"]) == "done"

@@ -248,3 +248,12 @@ def test_a_poll_keeps_back_rendered_events_that_have_no_position_yet(connect):
         assert [event.data for event in ask(context, **arguments) if event.data] == []
         writer.write("b\n\ndata: c")
     assert [event.data for event in ask(context, **arguments)[:-1]] == ["a", "b", "c"]
+
+
+def test_a_poll_sends_rendered_events_that_a_comment_follows(connect):
+    context, arguments = connect(), {"format": "framed", "render": str}
+    with context.writer("s") as writer:
+        writer.write("data: a\n\n: ping\n\n")
+        [event] = [event for event in ask(context, **arguments) if event.data]
+        writer.write("data: b\n\n")
+    assert [event.data, *(each.data for each in ask(context, event.id, **arguments)[:-1])] == ["a", "b"]

@@ -167,3 +167,40 @@ def test_ctrl_c_under_uvicorn_does_not_wait_for_sources(server, connect):
         web.process.send_signal(signal.SIGINT)
         web.process.wait(30)
     assert connect(key_prefix="resumable-sync").has_existing_stream(endless.id) == "lost"
+
+
+UVICORN_STAND_IN = """
+        import asyncio, signal, types
+        class Server:
+            async def shutdown(self):
+                await last_requests()
+        sys.modules["uvicorn.server"] = types.SimpleNamespace(Server=Server)
+        context = connect(lease=600, shutdown_timeout=0.5)
+"""
+
+
+def test_a_stream_that_starts_while_uvicorn_stops_does_not_begin_the_wait_again(child):
+    code = """
+        from resumable_sync._context import engine_of
+        async def last_requests():
+            await asyncio.sleep(0.1)
+            context.start("late", lambda: time.sleep(600))
+        context.start("s", lambda: time.sleep(600))
+        close = engine_of(context).close
+        engine_of(context).close = lambda timeout: (say(timeout), close(timeout))
+        asyncio.run(Server().shutdown())
+    """
+    assert child(UVICORN_STAND_IN + code).hear() <= 0
+
+
+def test_term_ends_a_program_that_goes_on_after_uvicorn(child):
+    code = """
+        async def last_requests():
+            pass
+        context.has_existing_stream("s")
+        asyncio.run(Server().shutdown())
+        context.start("s", lambda: time.sleep(600))
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(600)
+    """
+    assert child(UVICORN_STAND_IN + code).process.wait(20) == -signal.SIGTERM

@@ -27,7 +27,7 @@ if s.phase == 'running' then
   end
 else
   if not s.owned then
-    enter(sentinel, log, 'cancelled', 0, 'inbox', s.state == 'pending' and '' or s.inbox) -- see delete.lua
+    enter(sentinel, log, 'cancelled', 0, 'queued', s.state == 'pending' and '1' or '')
   end
   tell_readers(log, s, 'cancelled')
 end

@@ -89,6 +89,9 @@ return each_stream(9, function(sentinel, log, mode, token, life, inbox, span, wa
     end
     tries = written(counted)
   elseif not may_claim(s, mode, token) then
+    if mode == 'deliver' and s.queued ~= '' then -- the cancelled task has come, so a delete may free the id
+      redis.pcall('HSET', sentinel, 'queued', '')
+    end
     return s.phase
   elseif mode ~= 'restore' and inbox ~= '' and (s ~= UNKNOWN or mode == 'deliver') then
     tries = written({attempt = tries_of(s).attempt + 1, by = mode == 'deliver' and 'task' or 'start'})

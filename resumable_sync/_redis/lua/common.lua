@@ -36,7 +36,7 @@ end
 
 -- These hold only while the field `of` names the current life: release 0.1 claims without clearing them.
 local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'show_at', 'stalled',
-  'watch', 'watched', 'kept'}
+  'watch', 'watched', 'kept', 'queued'}
 local FIELDS = {'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper', 'of', 'no_release',
   'tries', unpack(DETAILS)}
 

@@ -13,7 +13,7 @@ elseif s.phase == 'unknown' then -- Redis may have lost a stream whose producer 
 end
 -- A producer that has not stored its end may have shown its own readers more than the log holds.
 local had_text = s.head ~= EMPTY or s.owned or s.state == 'lost'
-local queued = s.state == 'pending' or (s.state == 'cancelled' and s.inbox == '') -- its task is still to come
+local queued = s.state == 'pending' or s.queued ~= '' -- its task is still to come
 erase(sentinel, log, had_text and '1' or s.replaced, (s.owned or queued) and s.owner or '')
 tell_owner(s, 'deleted')
 tell_readers(log, s, 'deleted')
