@@ -8,7 +8,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from . import chart, features, pushing, race, web
+from . import chart, features, polling, pushing, race, web
 
 BENCHMARKS = {name: partial(race.run, name) for name in race.WORKLOADS} | {
     "growth": race.growth,
@@ -16,7 +16,13 @@ BENCHMARKS = {name: partial(race.run, name) for name in race.WORKLOADS} | {
     "writes": pushing.writes,
     "features": features.run,
     "commands": features.commands,
-    "http": web.streaming,
+    "saves": features.saves,
+    "http": partial(web.streaming, "gevent"),
+    "http-gthread": partial(web.streaming, "gthread"),
+    "openai": web.through_openai,
+    "poll": polling.cost,
+    "pollers": polling.delay,
+    "hand-over": polling.hand_over,
     "crowd": web.crowd,
     "http-fanout": web.fanout,
 }
@@ -25,7 +31,7 @@ parser = argparse.ArgumentParser(
     "scripts/bench", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
 )
 parser.add_argument("names", nargs="*", help=" ".join(BENCHMARKS))
-parser.add_argument("-s", "--systems", nargs="+", choices=race.SYSTEMS, default=race.SYSTEMS)
+parser.add_argument("-s", "--systems", nargs="+", choices=race.SYSTEMS + race.FLOORS, default=race.SYSTEMS)
 parser.add_argument("--formats", nargs="+", choices=web.FORMATS, default=web.FORMATS)
 parser.add_argument("--set", nargs="+", default=[], metavar="NAME=N")
 parser.add_argument("--laps", type=int, default=3)

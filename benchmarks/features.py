@@ -1,6 +1,7 @@
 """What the optional features cost, small and large, and how many commands an answer takes."""
 
 import html
+import threading
 import time
 from functools import partial
 
@@ -93,6 +94,32 @@ def commands_lap(eval_only, batch_interval):
             if "".join(there.resume_existing_stream("s")) != "token " * 500:
                 raise RuntimeError("the follower got a wrong text")
             return {"commands": client.info("stats")["total_commands_processed"]}
+
+
+def saves_lap(streams=1000, save_ms=5, **_):
+    def source():
+        yield "text"
+        go.wait()
+
+    def save(ending):
+        time.sleep(save_ms / 1e3)
+        saved.append(time.monotonic())
+
+    go, saved = threading.Event(), []
+    with redis_server() as (url, _, _), ResumableStreamContext(url) as context:
+        for n in range(streams):
+            context.start(n, source, on_end=save)
+        time.sleep(1)
+        started = time.monotonic()
+        go.set()
+    if len(saved) != streams:
+        raise RuntimeError("an ending was not saved")
+    least = streams * save_ms / 1e3 / 10  # with the default `max_on_end_calls`
+    return {"seconds": max(saved) - started, "against_least": (max(saved) - started) / least}
+
+
+def saves(options):
+    return compare("endings at once", {"threads": partial(saves_lap, **options.changes)}, options.laps)
 
 
 def run(options):

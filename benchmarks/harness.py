@@ -84,6 +84,10 @@ def hear(worker):
     return json.loads(line)
 
 
+def _summary(column, figures):
+    return max(figures) if column.startswith("worst") else statistics.median(figures)
+
+
 def compare(title, contenders, laps):
     """Print and return each contender's median figures. Laps alternate, so that noise hits all alike."""
     rows, failures = {name: [] for name in contenders}, {}
@@ -95,7 +99,7 @@ def compare(title, contenders, laps):
             except RuntimeError as error:
                 failures[name] = str(error)
     medians = {
-        name: {column: statistics.median(row[column] for row in laps) for column in laps[0]}
+        name: {column: _summary(column, [row[column] for row in laps]) for column in laps[0]}
         for name, laps in rows.items()
         if name not in failures
     }

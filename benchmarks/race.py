@@ -16,6 +16,7 @@ from .harness import WORKERS, compare, cpu_seconds, far_away, hear, memory_mb, r
 
 PEERS = Path(__file__).parents[1] / ".venvs/peers"
 SYSTEMS = ["ours-gevent", "ours-threads", "npm", "pypi-port", "pypi-fastapi", "xadd-gevent"]
+FLOORS = ["floor-gevent", "floor-threads"]  # the sources and readers alone, with nothing passed between them
 
 # backlog: chunks made before followers attach. chunks: made after. rate: a stream a second, 0 for flat out.
 WORKLOADS = {
@@ -23,11 +24,14 @@ WORKLOADS = {
     "bursts": {"streams": 10, "followers": 1, "backlog": 0, "chunks": 5_000, "rate": 0},
     "chat": {"streams": 200, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "quiet": {"streams": 10, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
+    "chat-500": {"streams": 500, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
+    "chat-900": {"streams": 900, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "busy": {"streams": 1_000, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "overload": {"streams": 2_400, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "solo": {"streams": 1, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "fanout": {"streams": 5, "followers": 100, "backlog": 0, "chunks": 200, "rate": 50},
     "unfollowed": {"streams": 200, "followers": 0, "backlog": 0, "chunks": 200, "rate": 50},
+    "unfollowed-900": {"streams": 900, "followers": 0, "backlog": 0, "chunks": 200, "rate": 50},
     "resume": {"streams": 50, "followers": 1, "backlog": 4_000, "chunks": 1, "rate": 0},
     "short": {"streams": 5_000, "lanes": 50},
     "far": {"streams": 1_000, "lanes": 1_000, "round_trip_ms": 20},
@@ -47,7 +51,7 @@ def install_peers():
 
 
 def worker(system, **spec):
-    ours = system.startswith("ours")
+    ours = system.startswith(("ours", "floor"))
     if not ours:
         install_peers()
     if system == "npm":
@@ -94,9 +98,11 @@ def lap(system, work):
     return {
         "chunks_per_s": delivered / elapsed,
         "cpu_us": sum(spent) / delivered * 1e6,
+        "producer_us": spent[0] / delivered * 1e6,
         "redis_cpu_us": spent[2] / delivered * 1e6,
         "p50_ms": delays[len(delays) // 2],
         "p99_ms": delays[len(delays) * 99 // 100],
+        "worst_p99_ms": delays[len(delays) * 99 // 100],
         "catch_up_ms": catch_up_ms,
         "commands": commands / work["streams"],
         "rss_mb": rss,
@@ -126,7 +132,9 @@ def run(name, options):
     work = {**WORKLOADS[name], **options.changes}
     if "lanes" in work:
         laps = {
-            system: partial(short_lap, system, work) for system in options.systems if system in SYSTEMS[:3]
+            system: partial(short_lap, system, work)
+            for system in options.systems
+            if system not in SYSTEMS[3:]
         }
     else:
         laps = {system: partial(lap, system, work) for system in options.systems}

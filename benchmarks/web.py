@@ -1,4 +1,4 @@
-"""Through HTTP: one gunicorn gevent worker, against the same view with no resumability, and against Nchan."""
+"""Through HTTP: one gunicorn worker, against the same view with no resumability, and against Nchan."""
 
 import asyncio
 import contextlib
@@ -20,13 +20,19 @@ from resumable_sync import ResumableStreamContext
 from .harness import WORKERS, compare, cpu_seconds, free_port, memory_mb, only_child, redis_server, running
 
 FORMATS = ["events", "json", "framed", "ai-sdk", "raw"]
+KINDS = {
+    "gevent": "-k gevent --worker-connections 10000",
+    "gthread": "--threads 2000 --worker-connections 10000",
+    "sync": "",
+    "three sync": "--workers 3",
+}
 NCHAN = Path("/usr/lib/nginx/modules/ngx_nchan_module.so")
 
 
 class Client(asyncio.Protocol):
     def __init__(self):
         loop = asyncio.get_running_loop()
-        self.pieces, self.closed = [], loop.create_future()
+        self.pieces, self.times, self.closed = [], [], loop.create_future()
         self.answered, self.first_chunk = loop.create_future(), loop.create_future()
 
     @classmethod
@@ -39,6 +45,7 @@ class Client(asyncio.Protocol):
 
     def data_received(self, data):
         self.pieces.append(data)
+        self.times.append(time.monotonic())
         if not self.first_chunk.done():
             if not self.answered.done():
                 self.answered.set_result(None)
@@ -54,25 +61,20 @@ class Client(asyncio.Protocol):
 
 
 @contextlib.contextmanager
-def site(framework):
-    """Yields the port, the Redis URL, and the pids of the worker and of Redis."""
+def gunicorn(framework, kind, url, **env):
+    """Yields the port and the master process."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     port = free_port()
-    command = [
-        sys.executable,
-        "-m",
-        "gunicorn",
-        "--no-control-socket",
-        "--log-level",
-        "critical",
-        "-k",
-        "gevent",
-    ]
-    command += ["--worker-connections", 10_000, "-b", f"127.0.0.1:{port}", f"web_app:{framework}_app()"]
-    with (
-        redis_server() as (url, _, redis),
-        running(command, port, cwd=WORKERS, env={**os.environ, "REDIS_URL": url}) as master,
-    ):
+    command = [sys.executable, "-m", "gunicorn", "--no-control-socket", "--log-level", "critical"]
+    command += [*KINDS[kind].split(), "-b", f"127.0.0.1:{port}", f"web_app:{framework}_app()"]
+    with running(command, port, cwd=WORKERS, env={**os.environ, "REDIS_URL": url, **env}) as master:
+        yield port, master
+
+
+@contextlib.contextmanager
+def site(framework, kind="gevent", **env):
+    """Yields the port, the Redis URL, and the pids of the worker and of Redis."""
+    with redis_server() as (url, _, redis), gunicorn(framework, kind, url, **env) as (port, master):
         yield port, url, [only_child(master), redis.pid]
 
 
@@ -89,8 +91,8 @@ async def first_chunk_ms(port, view, format, requests=40):
     return statistics.median(delays) * 1e3
 
 
-async def streaming_lap(framework, view, format, streams=200, chunks=200, rate=50, **_):
-    with site(framework) as (port, _, pids):
+async def streaming_lap(kind, framework, view, format, streams=200, chunks=200, rate=50, env=None, **_):
+    with site(framework, kind, **env or {}) as (port, _, pids):
         first = await first_chunk_ms(port, view, format)
         before, clients = [cpu_seconds(pid) for pid in pids], []
         for _ in range(streams):
@@ -174,18 +176,33 @@ async def fanout_lap(server, followers=500, chunks=200, rate=50, **_):
     return {"cpu_us": spent / followers / chunks * 1e6}
 
 
-def _laps(options, **laps):
+def laps_of(options, **laps):
     return {name: lambda lap=lap: asyncio.run(lap(**options.changes)) for name, lap in laps.items()}
 
 
-def streaming(options):
+def streaming(kind, options):
     laps = {
-        f"{framework} {format} {view}": partial(streaming_lap, framework, view, format)
+        f"{framework} {format} {view}": partial(streaming_lap, kind, framework, view, format)
         for framework in ("flask", "django")
         for format in options.formats
         for view in ("plain", "ours")
     }
-    return compare("http: each client starts a stream and reads it", _laps(options, **laps), options.laps)
+    return compare(
+        f"{kind}: each client starts a stream and reads it", laps_of(options, **laps), options.laps
+    )
+
+
+def through_openai(options):
+    """The stand-in model's own CPU is not counted."""
+    port = free_port()
+    sizes = {"streams": 50, "env": {"MODEL_URL": f"http://127.0.0.1:{port}"}}
+    laps = {
+        f"{kind} {view}": partial(streaming_lap, kind, "flask", view, "events", **sizes)
+        for kind in ("gevent", "gthread")
+        for view in ("plain", "ours")
+    }
+    with running([sys.executable, WORKERS / "model.py", port], port, stderr=subprocess.DEVNULL):
+        return compare("the openai package as the source", laps_of(options, **laps), options.laps)
 
 
 def crowd(options):
@@ -195,7 +212,7 @@ def crowd(options):
         for framework in ("flask", "django")
         for name, kind in kinds.items()
     }
-    return compare("crowd: open, quiet SSE clients on one worker", _laps(options, **laps), 1)
+    return compare("crowd: open, quiet SSE clients on one worker", laps_of(options, **laps), 1)
 
 
 def fanout(options):
@@ -205,5 +222,5 @@ def fanout(options):
     else:
         print("Nchan is left out: apt-get install nginx-light libnginx-mod-nchan")
     return compare(
-        "http-fanout: SSE clients of one stream, CPU a delivery", _laps(options, **laps), options.laps
+        "http-fanout: SSE clients of one stream, CPU a delivery", laps_of(options, **laps), options.laps
     )

@@ -8,6 +8,8 @@ if "-gevent" in sys.argv[1]:
     monkey.patch_all()
 
 import json
+import queue
+import random
 import select
 import threading
 import time
@@ -24,6 +26,24 @@ if SPEC["system"].startswith("ours"):
     follow = context.resume_existing_stream
 
     create = context.create_new_resumable_stream
+
+elif SPEC["system"].startswith("floor"):
+
+    def create(stream_id, make_stream):
+        made = queue.SimpleQueue()
+        threading.Thread(target=lambda: made.put(list(make_stream())), daemon=True).start()
+        return (chunk for _ in [0] for chunk in made.get())
+
+    def follow(stream_id):
+        """Makes its own text, and wakes as often as a busy process's reader does."""
+        yield from map(chunks.make, range(SPEC["backlog"]))
+        text = [chunks.make(SPEC["backlog"] + n) for n in range(SPEC["chunks"])]
+        time.sleep(0.5 + random.random() * 0.045)  # the driver starts its clock half a second from now
+        started, given = time.monotonic(), 0
+        while given < len(text):
+            time.sleep(0.045)
+            due = int((time.monotonic() - started) * SPEC["rate"]) if SPEC["rate"] else len(text)
+            yield from text[given : (given := due)]
 
 else:
     import redis

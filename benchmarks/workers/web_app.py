@@ -1,22 +1,66 @@
 """The same source behind a resumable view and a plain one, for Flask and Django under gunicorn."""
 
 import json
+import os
 import time
 from functools import partial
 
+import redis
+
+from resumable_sync import current_stream
+
 BY_HAND = {"events": "data: {}\n\n".format, "json": lambda token: f"data: {json.dumps(token)}\n\n"}
 
+client = redis.Redis.from_url(os.environ["REDIS_URL"], decode_responses=True)
 
-def source(query):
+
+def counting(query):
     count, gap, framed = int(query["chunks"]), float(query["gap"]), query["format"] in ("framed", "ai-sdk")
     for n in range(count):
         yield f'data: {{"type":"text-delta","id":"0","delta":"<{n}>"}}\n\n' if framed else f"<{n}>"
         time.sleep(gap)
 
 
+def asking(query):
+    messages = [{"role": "user", "content": f"{query['chunks']} {query['gap']}"}]
+    with llm.chat.completions.create(model="m", messages=messages, stream=True) as reply:
+        for part in reply:
+            yield part.choices[0].delta.content
+
+
+def stamped(query):
+    """Says when each chunk was made, and hands over at a deploy."""
+    stream = current_stream()
+    yield stream.earlier_text
+    for n in range(stream.earlier_text.count("<"), int(query["chunks"])):
+        time.sleep(float(query["gap"]))
+        yield f"<{n}>{time.monotonic():.4f};"
+        if n % 10 == 0 and stream.draining:
+            return stream.hand_over()
+
+
+source = counting
+if "MODEL_URL" in os.environ:
+    import openai
+
+    source, llm = asking, openai.OpenAI(base_url=os.environ["MODEL_URL"], api_key="none")
+
+
 def plain(query):
     frame = BY_HAND.get(query["format"])
     return map(frame, source(query)) if frame else source(query)
+
+
+def polled_by_hand(stream_id):
+    return {"chunks": [fields["text"] for _, fields in client.xrange(stream_id)]}
+
+
+def arguments(view, query):
+    if view == "poll":
+        return {}
+    if view == "stamped":
+        return {"make_stream": partial(stamped, query), "recover": partial(stamped, query)}
+    return {"make_stream": partial(source, query), "format": query["format"]}
 
 
 # Each imports only its own framework, as a real app does. A source takes along the state of all that are in.
@@ -33,7 +77,9 @@ def flask_app():
         query = flask.request.args
         if view == "plain":
             return flask.Response(plain(query), mimetype="text/event-stream")
-        return streams.response(stream_id, partial(source, query), format=query["format"])
+        if view == "plain-poll":
+            return polled_by_hand(stream_id)
+        return streams.response(stream_id, **arguments(view, query))
 
     return app
 
@@ -48,7 +94,9 @@ def django_app():
         query = request.GET
         if view == "plain":
             return http.StreamingHttpResponse(plain(query), content_type="text/event-stream")
-        return stream_response(request, stream_id, partial(source, query), format=query["format"])
+        if view == "plain-poll":
+            return http.JsonResponse(polled_by_hand(stream_id))
+        return stream_response(request, stream_id, **arguments(view, query))
 
     conf.settings.configure(ROOT_URLCONF=(urls.path("<view>/<stream_id>", answer),), ALLOWED_HOSTS=["*"])
     return get_wsgi_application()
