@@ -108,7 +108,7 @@ def saves_lap(streams=1000, save_ms=5, **_):
     go, saved = threading.Event(), []
     with redis_server() as (url, _, _), ResumableStreamContext(url) as context:
         for n in range(streams):
-            context.start(n, source, on_end=save)
+            context.start(str(n), source, on_end=save)
         time.sleep(1)
         started = time.monotonic()
         go.set()

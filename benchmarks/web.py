@@ -185,7 +185,7 @@ def streaming(kind, options):
         f"{framework} {format} {view}": partial(streaming_lap, kind, framework, view, format)
         for framework in ("flask", "django")
         for format in options.formats
-        for view in ("plain", "ours")
+        for view in (("plain", "floor", "ours") if format == "events" else ("plain", "ours"))
     }
     return compare(
         f"{kind}: each client starts a stream and reads it", laps_of(options, **laps), options.laps

@@ -33,17 +33,19 @@ class Phase(StrEnum):
     @property
     def live(self) -> bool:
         """Whether more text can come."""
-        return self in (Phase.PENDING, Phase.RUNNING, Phase.STOPPING)
+        return self in ("pending", "running", "stopping")
 
     @property
     def state(self) -> StreamState | None:
-        if self in (Phase.UNKNOWN, Phase.DELETED):
-            return None
-        return StreamState.CANCELLED if self is Phase.STOPPING else StreamState(self.value)
+        """None if the id is free."""
+        return None if self in ("unknown", "deleted") else _STATES[self]
 
     @property
     def as_ending(self) -> StreamState:
         """A producer's outcome, in public words."""
-        if self in (Phase.DELETED, Phase.UNREACHABLE):
-            return StreamState.CANCELLED
-        return StreamState.LOST if self in (Phase.REPLACED, Phase.RECOVERED) else StreamState(self.value)
+        return _STATES[self]
+
+
+_STATES: dict[str, StreamState] = {state: state for state in StreamState}
+_STATES |= dict.fromkeys([Phase.STOPPING, Phase.DELETED, Phase.UNREACHABLE], StreamState.CANCELLED)
+_STATES |= dict.fromkeys([Phase.REPLACED, Phase.RECOVERED, Phase.UNKNOWN], StreamState.LOST)

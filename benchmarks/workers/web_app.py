@@ -1,7 +1,9 @@
 """The same source behind a resumable view and a plain one, for Flask and Django under gunicorn."""
 
+import collections
 import json
 import os
+import threading
 import time
 from functools import partial
 
@@ -51,6 +53,19 @@ def plain(query):
     return map(frame, source(query)) if frame else source(query)
 
 
+def floor(query):
+    """The least that any design must do: a thread for the source, and a write for each 60 ms of text."""
+    ready = collections.deque()
+    source_thread = threading.Thread(target=ready.extend, args=[plain(query)])
+    source_thread.start()
+    while source_thread.is_alive() or ready:
+        source_thread.join(0.06)
+        yield "".join([ready.popleft() for _ in range(len(ready))])
+
+
+STREAMED_BY_HAND = {"plain": plain, "floor": floor}
+
+
 def polled_by_hand(stream_id):
     return {"chunks": [fields["text"] for _, fields in client.xrange(stream_id)]}
 
@@ -75,8 +90,8 @@ def flask_app():
     @app.get("/<view>/<stream_id>")
     def answer(view, stream_id):
         query = flask.request.args
-        if view == "plain":
-            return flask.Response(plain(query), mimetype="text/event-stream")
+        if view in STREAMED_BY_HAND:
+            return flask.Response(STREAMED_BY_HAND[view](query), mimetype="text/event-stream")
         if view == "plain-poll":
             return polled_by_hand(stream_id)
         return streams.response(stream_id, **arguments(view, query))
@@ -92,8 +107,8 @@ def django_app():
 
     def answer(request, view, stream_id):
         query = request.GET
-        if view == "plain":
-            return http.StreamingHttpResponse(plain(query), content_type="text/event-stream")
+        if view in STREAMED_BY_HAND:
+            return http.StreamingHttpResponse(STREAMED_BY_HAND[view](query), content_type="text/event-stream")
         if view == "plain-poll":
             return http.JsonResponse(polled_by_hand(stream_id))
         return stream_response(request, stream_id, **arguments(view, query))

@@ -40,11 +40,12 @@ class Feeds:
         producer = self._outbox.latest.get(stream_id)
         return None if producer and producer.feed.ending in _LET_GO else producer
 
-    def look_up(self, keys: Keys, position: Position) -> Page:
+    def look_up(self, keys: Keys, position: Position, *, poll: bool = False) -> Page:
         """Redis has the last word. Where it has none, a producer in this process speaks for its stream."""
         by_units = bool(position.units and not position.offset)
+        offset = position.units if by_units else position.offset
         try:
-            page = self.store.read(keys, position.units if by_units else position.offset, utf16=by_units)
+            page = self.store.read(keys, offset, utf16=by_units, poll=poll)
         except BackendUnavailable:
             if not (producer := self.local_producer(keys.stream_id)):
                 raise
@@ -100,7 +101,9 @@ class Feeds:
                 if feed.take_message(start, end, kind, body):
                     self.services.monitor.count("repairs")
                 if feed.awaited:
-                    feed.wake_soon(self.services.pacer, last_heard if start else 0)
+                    # A first chunk never waits, and a batch of several has waited in its producer's process.
+                    at_once = not start or batches.SEPARATOR in body
+                    feed.wake() if at_once else feed.wake_soon(self.services.pacer, last_heard)
         except ValueError:
             pass  # not ours, or from a later release; the log has all that matters
 

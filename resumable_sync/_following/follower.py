@@ -40,12 +40,13 @@ class Follower:
         self._runtime = feeds.services.runtime
         self._wakeup = self._runtime.wakeup()
         self._stalled_since = 0.0
+        self._look_at = 0.0  # if not 0, new text does not wake it before then
         self.has_ended = False
         if feed:
             feed.wakeups.add(self._wakeup)
             self.state.use(feed)
         else:
-            page = feeds.look_up(keys, position)
+            page = feeds.look_up(keys, position, poll=poll)
             self.state.attach(page)
             self._join(page)
             self.page = page._replace(batches=())
@@ -74,11 +75,13 @@ class Follower:
         while self._open:
             if state.offset > self._last_offset and not state.feed.ending:  # a fast source may never pause
                 return []
-            state.feed.awaited = True  # before the look, so that new text either is seen or wakes us
+            if not self._look_at:
+                state.feed.awaited = True  # before the look, so that new text either is seen or wakes us
             step = state.next()
             if type(step) is list:
                 self._pacer.count(len(step) if len(step) < _MOST_COUNTED else _MOST_COUNTED)
                 self._stalled_since = 0.0
+                self._look_at = self._pacer.next_look() if type(state.feed) is LocalFeed else 0
                 return step
             if step is not WAIT and step is Step.END:
                 self.has_ended = True
@@ -88,15 +91,7 @@ class Follower:
                 raise BackendUnavailable(self.keys.stream_id, "this reader belongs to the parent process")
             if step is not WAIT and self._ask_redis(step):
                 continue
-            if (
-                self._runtime.event_loop_thread
-                and self._runtime.event_loop_thread == self._runtime.native_thread()
-            ):
-                raise RuntimeError(_ON_THE_LOOP)
-            gate = unopened_gates.get(
-                self.keys.sentinel
-            )  # holds the source back until its view has succeeded
-            held_back = gate and gate.note_reader(running_view() or self._view, waits=True)
+            held_back = self._before_waiting()
             if self._last_offset < math.inf:
                 return []
             if timeout is not None:
@@ -105,9 +100,13 @@ class Follower:
                     deadline = now + timeout
                 elif now >= deadline:
                     return []
-            self._wakeup.wait_until(
-                deadline if step is WAIT and not held_back else time.monotonic() + RETRY_DELAY
-            )
+            until = deadline if step is WAIT and not held_back else time.monotonic() + RETRY_DELAY
+            if not self._look_at:
+                self._wakeup.wait_until(until)
+            elif self._look_at > time.monotonic():
+                self._wakeup.wait_until(min(self._look_at, until or math.inf))
+            else:  # the source has paused, so have it wake this reader
+                self._look_at = 0
         if self.has_ended and (error := state.error()):
             raise error
         return None
@@ -123,6 +122,14 @@ class Follower:
             self._wakeup.set()
 
     __del__ = close
+
+    def _before_waiting(self) -> bool:
+        """Returns whether a gate holds the source back until its view has succeeded."""
+        loop_thread = self._runtime.event_loop_thread
+        if loop_thread and loop_thread == self._runtime.native_thread():
+            raise RuntimeError(_ON_THE_LOOP)
+        gate = unopened_gates.get(self.keys.sentinel)
+        return gate.note_reader(running_view() or self._view, waits=True) if gate else False
 
     def _ask_redis(self, step: object) -> bool:
         """Returns False if it has to be tried again in a moment, and raises after a `lease` of that."""

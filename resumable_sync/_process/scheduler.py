@@ -1,6 +1,7 @@
 """The one thread that keeps time: for renewals, retries, text that waits, and checks on quiet streams."""
 
 import heapq
+import math
 import time
 from collections.abc import Callable
 
@@ -19,6 +20,7 @@ class Scheduler:
     """Any thread may call it."""
 
     def __init__(self, threads: SharedThreads) -> None:
+        self.due_at = math.inf  # the time of the tasks that it waits for, or is running
         self._threads = threads
         self._times: dict[Task, float] = {}
         self._tasks: dict[float, dict[Task, None]] = {}  # by time, in the order of their coming
@@ -52,8 +54,9 @@ class Scheduler:
     def _run_due(self) -> float | None:
         with self._lock:
             if not self._times:
-                self._heap, self._tasks = [], {}
+                self._heap, self._tasks, self.due_at = [], {}, math.inf
                 return None
+            self.due_at = self._heap[0]
             if self._heap[0] > time.monotonic():
                 return self._heap[0]
             due = self._tasks.pop(heapq.heappop(self._heap))

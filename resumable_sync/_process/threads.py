@@ -22,6 +22,10 @@ class ThreadGroup:
         self._jobs: set[object] = set()
         self._finished = Condition(runtime)
 
+    @property
+    def count(self) -> int:
+        return len(self._jobs)
+
     def spawn(self, name: str, work: Work, *, shared: bool = False) -> None:
         def job() -> None:
             self.runtime.park_if_forked()

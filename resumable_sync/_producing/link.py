@@ -58,7 +58,7 @@ class Link:
         self.state = SENDING
         self.outcome: Phase | None = None  # once closed: Redis's word on the stream, if it has one
         self.stored, self._units = offsets(claim.head)  # in characters, and in UTF-16 units
-        self.followed = claim.followed
+        self.followed, self.polled = claim.followed, False  # it has subscribers; it has only pollers
         self.failing_since = 0.0  # when writes began to fail, or 0; a renewal does not reset it
         self.losses = 0  # how often Redis had lost text
         self._claim, self._feed, self._head = claim, feed, claim.head
@@ -123,7 +123,8 @@ class Link:
             return None
         for (_, _, action, value, batch), answer in zip(changes, answers, strict=True):
             if isinstance(answer, int):  # it was done, and this many subscribers heard of it
-                self.followed = answer > 0 if batch else self.followed
+                if batch:
+                    self.followed, self.polled = answer > 0, answer < 0
             elif answer == b"stopping" or answer.startswith(b"="):
                 news = _PHASES[answer.removeprefix(b"=")]
             elif answer != b"running":

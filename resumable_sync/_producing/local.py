@@ -6,7 +6,7 @@ from .._feed import SEGMENT_CHUNKS, Feed, unpacked
 from .._process.runtime import short_lock
 from .._redis.keys import Keys
 from .._redis.store import Claim, offsets
-from .surrogates import SurrogateJoiner
+from .surrogates import SurrogateJoiner, has_half
 
 _CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
 
@@ -22,7 +22,7 @@ class LocalFeed(Feed):
         )
         self.replaced = claim.replaced  # an earlier life of the id may have shown text
         self._limit = max(limit, length)
-        self._surrogates = SurrogateJoiner()
+        self._surrogates: SurrogateJoiner | None = None  # until there is a need
         self.first_chunk_at, self._room_until = 0.0, -1
         for chunk in earlier:
             self.add(chunk, 0, joined=True)
@@ -33,7 +33,8 @@ class LocalFeed(Feed):
 
     def add(self, chunk: str, needed_from: int, joined: bool = False) -> bool:
         """Returns False if the text would be too long. Text before `needed_from` may be forgotten."""
-        if (self._surrogates.held or not chunk.isascii()) and not joined:
+        if (self._surrogates or (not chunk.isascii() and has_half(chunk))) and not joined:
+            self._surrogates = self._surrogates or SurrogateJoiner()
             return all(self.add(each, needed_from, joined=True) for each in self._surrogates.push(chunk))
         end = self.end + len(chunk)
         if end > self._room_until or len(self.tail) >= SEGMENT_CHUNKS:
@@ -49,7 +50,8 @@ class LocalFeed(Feed):
 
     def add_held(self, needed_from: int) -> bool:
         """Add the chunk that was held for a character's second half, which will not come now."""
-        return not self._surrogates.held or self.add(self._surrogates.held, needed_from, joined=True)
+        held = self._surrogates and self._surrogates.held
+        return not held or self.add(held, needed_from, joined=True)
 
     def bytes_from(self, offset: int) -> int:
         """An estimate of the memory that the full segments from there on take."""

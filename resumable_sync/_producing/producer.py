@@ -35,6 +35,7 @@ from .link import CLOSED, SENDING, Link
 from .local import Backlogs, LocalFeed
 
 _UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and for a retry
+_POLLED_WAIT = 0.075  # a poller's text is late by this, and by the time between its polls
 _WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua has it too
 _BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
 _OUTAGE_BYTES = 64 * 2**20  # in an outage it runs on, until the process holds this much
@@ -107,7 +108,7 @@ class Producer:
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
             if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
-                runtime.pace(now)
+                self._services.throttle.after_chunk(self, now, followed=link.followed, may_wait=may_wait)
         return True
 
     def replace_text(self) -> None:
@@ -319,7 +320,9 @@ class Producer:
         elif awaited and not services.options.batch_interval:
             services.pacer.pass_on(self.send)
         else:
-            wait = services.options.batch_interval or self._unfollowed_wait()
+            wait = services.options.batch_interval or (
+                _POLLED_WAIT if self.link.polled else self._unfollowed_wait()
+            )
             services.scheduler.call_at(next_multiple(time.monotonic(), wait), self.send)
 
     def _unfollowed_wait(self) -> float:

@@ -27,6 +27,9 @@ class SurrogateJoiner:
         return ready
 
 
+has_half = _HALF.search
+
+
 def without_halves(text: str) -> str:
     """`text` with U+FFFD for each half that stands alone, since UTF-8 cannot hold one."""
     return text if text.isascii() else _HALF.sub("\ufffd", text)

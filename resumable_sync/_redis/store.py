@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ ClaimMode = Literal[
 ]
 
 _MOVING_SLOT_DELAY = 0.05
+_random = random.Random()  # not the module's own, which users may seed
 
 
 class Terms(NamedTuple):
@@ -110,7 +112,9 @@ class Page(NamedTuple):
 
 
 def new_token() -> str:
-    return os.urandom(6).hex()
+    """Unique, but no secret. `os.urandom` would make this thread queue for the interpreter's lock again."""
+    # A fork or a machine's snapshot copies the generator, so the process and the time are mixed in.
+    return f"{(_random.getrandbits(48) ^ hash((os.getpid(), time.time_ns()))) % 2**48:012x}"
 
 
 def public_message(stored: bytes | str) -> str | None:
@@ -207,8 +211,9 @@ class Store:
                 raise BackendUnavailable(keys.stream_id, "its text was lost or replaced while it was read")
         return chunks
 
-    def read(self, keys: Keys, offset: int, *, utf16: bool = False) -> Page:
-        answer = self.call(scripts.READ, keys, b"%d" % offset, b"utf16" if utf16 else b"characters")
+    def read(self, keys: Keys, offset: int, *, utf16: bool = False, poll: bool = False) -> Page:
+        unit = b"utf16" if utf16 else b"characters"
+        answer = self.call(scripts.READ, keys, b"%d" % offset, unit, b"poll" * poll)
         phase, life, replaced, head, has_text, first, message, kept, unsaved, *found = answer
         facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
         details = public_message(message), kept, bool(unsaved)

@@ -34,7 +34,7 @@ def sse(data: object, *, event: str | None = None) -> str:
 
 def come_back(milliseconds: int, position: Position | None) -> str:
     """The last lines for a client that is to ask again. With some jitter, so that clients spread out."""
-    retry = f"retry: {round(milliseconds * random.uniform(0.8, 1.2))}\n"
+    retry = f"retry: {round(milliseconds * random.uniform(0.8, 1))}\n"
     return f"{retry}id: {position.cursor}\n\n" if position and position != Position() else f"{retry}\n"
 
 

@@ -22,10 +22,10 @@ class Stream:
 
 
 class Process:
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, on_threads=False):
         self.now, self.due, self.ticks, self.order = 1000.0, [], {}, itertools.count()
         monkeypatch.setattr(pacer, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.pacer = pacer.Pacer(self)
+        self.pacer = pacer.Pacer(self, on_threads=on_threads)
 
     def call_at(self, when, task):
         heapq.heappush(self.due, (when, next(self.order), task))
@@ -100,3 +100,26 @@ def test_text_that_comes_seldom_does_not_wait_in_a_busy_process(process):
     process.pacer.pass_on(seldom.pass_on, process.now - 0.04)
     process.pacer.pass_on(often.pass_on, process.now - 0.01)
     assert (seldom.batches, often.batches) == (1, 0)
+
+
+def test_a_surge_is_batched_before_its_first_window_is_over(process):
+    streams = process.chat(900, 0.09)
+    assert sum(stream.batches for stream in streams) < 2500
+
+
+def test_hundreds_of_threads_wait_longer_unless_they_are_late_as_it_is(monkeypatch):
+    process = Process(monkeypatch, on_threads=True)
+    process.chat(500, 0.5)
+    assert 0.07 < longest_delay(process.chat(500, 1)) < 0.09
+    process.pacer.note_overload(process.now + 60)
+    process.chat(500, 0.5)
+    assert longest_delay(process.chat(500, 1)) < 0.05
+
+
+@pytest.mark.parametrize("on_threads", [False, True])
+def test_only_a_thread_in_a_busy_process_looks_for_text_by_itself(monkeypatch, on_threads):
+    process = Process(monkeypatch, on_threads)
+    process.chat(10, 0.5)
+    assert process.pacer.next_look() == 0
+    process.chat(200, 0.5)
+    assert process.pacer.next_look() == (process.now + 0.07 if on_threads else 0)

@@ -10,8 +10,8 @@
 --   'seal', an ending, ''              fixes the ending that `on_end` is to be told; answers '=<ending>'
 --   'end', an ending, ''               ends the stream
 -- An ending is '<state> <the state that on_end has saved> <error> <message>'; all but the first may be empty.
--- Each gets an answer: the number of listeners, '@<head>' if the log is not where the owner expects,
--- or the phase that the stream is in.
+-- Each gets an answer: the number of listeners (-1 for none but pollers), '@<head>' if the log is not where the
+-- owner expects, or the phase that the stream is in.
 
 local WATCH_INTERVAL = 750 -- between the renewals of a stream with `unwatched_timeout`
 
@@ -117,7 +117,7 @@ local function successor(sentinel)
 end
 
 return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
-  local f = redis.call('HMGET', sentinel, 'owner', 'state', 'head', 'previous', 'on_end')
+  local f = redis.call('HMGET', sentinel, 'owner', 'state', 'head', 'previous', 'on_end', 'polled')
   local state, stored, previous = f[2], f[3], f[4] or ''
   if f[1] ~= owner then
     return state == 'deleted' and state or f[1] and successor(sentinel) or 'unknown'
@@ -136,6 +136,9 @@ return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
 
   if batch ~= '' then
     local listeners = stored == head and store(sentinel, log, head, action, value, batch)
+    if listeners == 0 and f[6] and now() <= f[6] + POLLED_FOR then
+      listeners = -1
+    end
     return not listeners and '@' .. stored or state == 'stopping' and state or listeners
   end
   -- Renewing a cancelled stream would keep its readers waiting, so do that only while `on_end` runs.

@@ -10,6 +10,7 @@ local PUBLISH = ARGV[1] -- SPUBLISH on a cluster
 local LEASE, RETENTION, SENTINEL_TTL = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local MAY_BE_REPLICA = ARGV[5] == 'probe'
 local MARKER_TTL = 4 * LEASE -- for a producer whose stream Redis has lost to come and find the marker
+local POLLED_FOR = 2000 -- after a poll, in ms, the producer sends its text sooner
 local ARGUMENTS = 5 -- a script's own come after these
 
 local clock
@@ -36,7 +37,7 @@ end
 
 -- These hold only while the field `of` names the current life: release 0.1 claims without clearing them.
 local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'show_at', 'stalled',
-  'watch', 'watched', 'kept', 'queued'}
+  'watch', 'watched', 'kept', 'queued', 'polled'}
 local FIELDS = {'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper', 'of', 'no_release',
   'tries', unpack(DETAILS)}
 

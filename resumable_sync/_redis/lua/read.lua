@@ -1,7 +1,7 @@
 -- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, message, kept, unsaved, batches...}.
 -- The first batch is the one that holds `offset`; for a UTF-16 offset beyond the end, the last one.
 local sentinel, log = KEYS[1], KEYS[2]
-local offset, unit = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2]
+local offset, unit, is_a_poll = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2], ARGV[ARGUMENTS + 3] ~= ''
 local PAGE_CHARACTERS, PAGE_BATCHES, PAGE_BYTES = 131072, 1024, 160000 -- what a stalled reader holds
 
 local function ends_of(id)
@@ -29,10 +29,21 @@ local function characters_before(units, head)
   end
 end
 
+local function note_poll(s)
+  local age = now() - (tonumber(s.polled) or 0)
+  if age > POLLED_FOR / 2 and type(redis.pcall('HSET', sentinel, 'polled', whole(now()))) == 'number'
+      and age > POLLED_FOR then
+    tell_owner(s, 'running')
+  end
+end
+
 probe_for_replica()
 local s = look(sentinel)
 local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY, s.message, s.kept, unsaved(s, s.phase) and 1 or 0}
 note_reader(sentinel, s)
+if is_a_poll and s.phase == 'running' then
+  note_poll(s)
+end
 if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
   page[5] = 1
   if unit == 'utf16' then

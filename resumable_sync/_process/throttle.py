@@ -1,0 +1,49 @@
+"""Slows sources down when more of their threads want to run than the interpreter can serve.
+
+Each thread that waits for the interpreter's lock wakes every 5 ms to ask for it. Several hundred of them use
+up the CPU that way, so that nothing is sent and the queue never clears. A sleeping thread costs nothing.
+"""
+
+import random
+import time
+
+from .pacer import Pacer
+from .scheduler import Scheduler
+from .threads import UserThreads
+
+_SAFE_THREADS = 550  # a queue of no more than these clears by itself
+_MOST_AHEAD = 32  # sources that may yield while the scheduler is overdue; any more are paused
+_UNFOLLOWED_SLACK = 0.05  # unfollowed streams are all sent at once, and the queue from that soon clears
+_PROBE_INTERVAL = 0.005
+_OVERLOAD_LASTS = 1
+_PAUSE = 0.15, 0.4  # random between these, so that they do not all come back at once
+
+
+def _probe() -> None:
+    """Gives an idle scheduler something to be late for."""
+
+
+class Throttle:
+    """Any thread may call it. It takes no lock, since an estimate is enough."""
+
+    def __init__(self, threads: UserThreads, scheduler: Scheduler, pacer: Pacer) -> None:
+        self._threads, self._scheduler, self._pacer = threads, scheduler, pacer
+        self._ahead: set[int] = set()
+        self._ahead_of = 0.0
+
+    def after_chunk(self, source: object, now: float, *, followed: bool, may_wait: bool) -> None:
+        """To be called for each chunk that comes a time slice or more after `runtime.paced_at`."""
+        runtime, due_at = self._threads.runtime, self._scheduler.due_at
+        if not (may_wait and runtime.parallel and self._threads.count > _SAFE_THREADS):
+            return runtime.pace(now)
+        if now < due_at + (0 if followed else _UNFOLLOWED_SLACK):
+            if followed and due_at > now + 2 * _PROBE_INTERVAL:
+                self._scheduler.call_at(now + _PROBE_INTERVAL, _probe)
+            return runtime.pace(now)
+        # The scheduler's thread is in the queue too, so the sources that get ahead of it show how long it is.
+        if due_at != self._ahead_of:
+            self._ahead, self._ahead_of = set(), due_at
+        self._ahead.add(id(source))
+        if len(self._ahead) > _MOST_AHEAD:
+            self._pacer.note_overload(now + _OVERLOAD_LASTS)
+            time.sleep(random.uniform(*_PAUSE))
