@@ -48,7 +48,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.paced_at = -math.inf  # a test's frozen clock can leave this in the future
+        self.paced_at = self.checked_at = -math.inf  # a test's frozen clock can leave these in the future
         self.event_loop_thread = 0  # the id of the thread that runs async sources, once there is one
         self.native_thread: Callable[[], int] = _thread.get_ident
         self._allocate = threading.Lock

@@ -35,6 +35,7 @@ from .link import CLOSED, SENDING, Link
 from .local import Backlogs, LocalFeed
 
 _UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and for a retry
+_CHECK_INTERVAL = 50e-6  # between looks for a fork, which itself takes longer
 _POLLED_WAIT = 0.075  # a poller's text is late by this, and by the time between its polls
 _WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua has it too
 _BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
@@ -89,15 +90,23 @@ class Producer:
         feed, link, lock, runtime = self.feed, self.link, self._lock, self._services.runtime
         for chunk in chunks:
             self._yielded_at = now = time.monotonic()
-            if getpid() != runtime.pid:
-                return False  # after a fork the lock may be held for ever, so return before taking it
+            if check_due := not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL:
+                if getpid() != runtime.pid:
+                    return False  # after a fork the lock may be held for ever, so return before taking it
+                runtime.checked_at = now
             if type(chunk) is not str:
                 chunk = plain_chunk(chunk)
-            with lock:  # `stop` takes it too, so whatever a reader here is shown is also sent
+            try:  # `with` costs twice as much. Inside `try`, a signal handler cannot leave the lock held.
+                lock.acquire()  # `stop` takes it too, so whatever a reader here is shown is also sent
                 if self.life.end:
                     return False
                 tail = feed.tail
                 fits = not chunk or feed.add(chunk, link.stored)
+            finally:
+                try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this loop)
+                    lock.release()
+                except RuntimeError:  # a signal handler raised during the wait for it
+                    pass
             if not fits:
                 self._fail_at_size_limit()
                 return False
@@ -107,7 +116,7 @@ class Producer:
                 self._send_later(awaited=link.followed)
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
-            if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
+            if check_due and abs(now - runtime.paced_at) >= TIME_SLICE:  # last, to pass the chunk on first
                 self._services.throttle.after_chunk(self, now, followed=link.followed, may_wait=may_wait)
         return True
 
