@@ -21,8 +21,9 @@ from ._following.reader import StreamReader
 from ._following.stored import Snapshot
 from ._process import shutdown as _shutdown
 from ._process.monitor import Stats
-from ._producing.current import CurrentStream, current_stream, hang_up
+from ._producing.current import CurrentStream, current_stream
 from ._producing.ending import Ending
+from ._producing.hang_up import hang_up
 from ._producing.writer import StreamWriter
 from ._redis.custom import Publisher, Subscriber
 from ._redis.operations import StreamInfo

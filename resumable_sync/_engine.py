@@ -236,6 +236,7 @@ class Engine:
         self.store.client.close()
         services.scheduler.close()
         services.shared_threads.wait(shutdown.bounded(_CLEANUP_TIME))
+        services.monitor.forget_failures()
 
     @property
     def shutdown_timeout(self) -> float:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from opentelemetry import metrics, trace
 
@@ -24,7 +24,9 @@ _GAUGES = {
 }
 _SECONDS = [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600]
 
-_contexts: dict[object, WeakSet[ResumableStreamContext]] = {}  # by meter provider
+# None stands for the global provider, which an app may set after it has called `instrument`.
+_providers: WeakKeyDictionary[ResumableStreamContext, metrics.MeterProvider | None] = WeakKeyDictionary()
+_with_gauges: list[metrics.MeterProvider | None] = []
 
 
 def instrument(
@@ -75,15 +77,20 @@ def instrument(
 
     if not observe(context, begin):
         return
+    _providers[context] = meter_provider
     # A meter keeps only the first gauge of a name, so that one reports for all of its contexts.
-    first = meter_provider not in _contexts
-    contexts = _contexts.setdefault(meter_provider, WeakSet())
-    contexts.add(context)
-    for name, description in _GAUGES.items() if first else ():
-        meter.create_observable_gauge(
-            f"{_NAME}.{name}", [partial(_read, contexts, name)], description=description
-        )
+    if not any(_same(meter_provider, each) for each in _with_gauges):
+        _with_gauges.append(meter_provider)
+        for name, description in _GAUGES.items():
+            read = partial(_read, meter_provider, name)
+            meter.create_observable_gauge(f"{_NAME}.{name}", [read], description=description)
 
 
-def _read(contexts: WeakSet[ResumableStreamContext], name: str, options: object) -> list[metrics.Observation]:
-    return [metrics.Observation(sum(getattr(context.stats(), name) for context in list(contexts)))]
+def _same(one: metrics.MeterProvider | None, other: metrics.MeterProvider | None) -> bool:
+    return (one or metrics.get_meter_provider()) is (other or metrics.get_meter_provider())
+
+
+def _read(provider: metrics.MeterProvider | None, name: str, options: object) -> list[metrics.Observation]:
+    contexts = [context for context, its_own in list(_providers.items()) if _same(provider, its_own)]
+    total = sum(getattr(context.stats(), name) for context in contexts)
+    return [metrics.Observation(min(total, 1) if name == "redis_down" else total)]

@@ -125,6 +125,11 @@ class Monitor:
         if self._leave(worker):
             self.log(logging.WARNING, "No stream is waiting for Redis any more")
 
+    def forget_failures(self) -> None:
+        """At a close, after which no call would end the outage."""
+        with self._lock:
+            self._failing.clear()
+
     def _leave(self, worker: object) -> bool:
         if worker not in self._failing:
             return False

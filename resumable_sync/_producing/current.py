@@ -1,11 +1,8 @@
 """A source's view of its own stream."""
 
-import socket
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any
 
 from .._options import blocking_function
 from .._process import shutdown
@@ -99,21 +96,3 @@ def current_stream() -> CurrentStream:
     if stream := running.get(None):
         return stream
     raise RuntimeError("current_stream() works only inside a source or a streaming task")
-
-
-def hang_up(reply: Any) -> None:
-    """Drop the connection of a streaming reply, also while another thread is blocked on it.
-
-    `reply` is an httpx response, or has one as `.response`, as OpenAI's and Anthropic's streams do. Their own
-    `close()` neither wakes that thread nor tells the server. Use it as `on_stop(partial(hang_up, reply))`.
-    """
-    response = getattr(reply, "response", reply)
-    if not hasattr(response, "extensions"):
-        raise TypeError(
-            f"hang_up needs an httpx response or a stream that has one, not {type(reply).__name__}"
-        )
-    # A finished reply's connection is back in its pool, and an HTTP/2 one is shared: others may be on it.
-    if response.is_closed or response.http_version == "HTTP/2" or "network_stream" not in response.extensions:
-        return
-    with suppress(OSError):  # it has just been closed
-        response.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)

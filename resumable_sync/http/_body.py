@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     render: Callable[[str], object] | None
     reconnects: bool  # the client comes back if the response closes without an end
     recovery: Recovery | None
+    last_event_id: str  # as the client has it, though the text may have gone on under another life
 
 
 class Body:
@@ -55,7 +56,7 @@ class Body:
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
         self._closed = False
         self._follow(follower)
-        self._begin_text()
+        self._begin_text(settings.last_event_id)
         # Servers send the headers with the first item, so there is one before the first chunk.
         self._opening: str | None = opening + (
             self._encoder.reset(follower.state.life) if reset else settings.encoder.heartbeat
@@ -110,10 +111,10 @@ class Body:
         self._follower = follower
         self._pull: Callable[[float | None], list[str] | None] = follower.pull
 
-    def _begin_text(self) -> None:
-        self._encoder = self._encoder_class()
+    def _begin_text(self, last_event_id: str = "") -> None:
         state = self._follower.state
         self._start = Position(state.life, 0) if state.position == Position() else state.position
+        self._encoder = self._encoder_class(last_event_id or self._start.cursor)
         self._has_sent = False
 
     def _follow_again(self, position: Position) -> None:

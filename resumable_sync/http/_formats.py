@@ -4,12 +4,10 @@ import json
 import random
 import re
 from json.encoder import encode_basestring_ascii
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from .._following.positions import Position
 from .._states import StreamState
-
-Format = Literal["events", "json", "framed", "ai-sdk", "openai", "ag-ui", "raw"]
 
 END_MARK = ".end"  # added to the cursor in the id of the last event
 
@@ -59,6 +57,9 @@ class Encoder:
     names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
 
+    def __init__(self, start: str) -> None:
+        """`start` is the cursor at which the response begins."""
+
     @property
     def held_back(self) -> int:
         """How many characters it has been given and has not sent."""
@@ -96,17 +97,17 @@ class Encoder:
         return _LINE_END.sub("\ndata: ", chunk) if "\n" in chunk or "\r" in chunk else chunk
 
 
-class _Json(Encoder):
+class JsonEncoder(Encoder):
     countable = True
     _data = staticmethod(encode_basestring_ascii)  # type: ignore[assignment]
 
 
-class _Framed(Encoder):
+class FramedEncoder(Encoder):
     """Holds back an event until it is whole: a heartbeat, an ending or a resume must never split one."""
 
     has_lines = False
 
-    def __init__(self) -> None:
+    def __init__(self, start: str) -> None:
         self._held: list[str] = []
         self._without_id: list[str] = []  # rendered events that wait for one with an id
         self._edge = ""  # the end of what is held, where a blank line may have begun
@@ -169,49 +170,7 @@ class _Framed(Encoder):
         return self._event(rest, life, offset) if state is StreamState.DONE else ""
 
 
-class _Protocol(_Framed):
-    """Adds no event of ours. Its clients take a plain close for success, so a bad ending is its own error."""
-
-    event_source = False
-
-    def end(self, end: End, life: str, offset: int) -> str:
-        if end.state is StreamState.DONE:
-            return self._last_event(end.state, life, offset)
-        return self.broken(end.state) if end.message is None else self._error(end.state, end.message)
-
-    def broken(self, reason: str) -> str:
-        return self._error(reason, f"The stream was interrupted: {reason}.")
-
-    def _error(self, code: str, message: str) -> str:
-        raise NotImplementedError
-
-
-class _OpenAi(_Protocol):
-    def _error(self, code: str, message: str) -> str:
-        return sse({"error": {"message": message, "type": "server_error", "param": None, "code": code}})
-
-
-class _AgUi(_Protocol):
-    def _error(self, code: str, message: str) -> str:
-        return sse({"type": "RUN_ERROR", "message": message, "code": code})
-
-
-class _AiSdk(_Protocol):
-    headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
-    missing_is_error = False
-
-    def _error(self, code: str, message: str) -> str:
-        if code == StreamState.CANCELLED:
-            # The client ignores `abort`, and versions 6 and 7 share no other word for a stop. A data part
-            # stays in the message, where the app's `sendAutomaticallyWhen` can look for it.
-            return sse({"type": "data-stopped", "data": {}}) + sse({"type": "abort"}) + sse("[DONE]")
-        return sse({"type": "error", "errorText": message}) + sse("[DONE]")
-
-    def _id_line(self, life: str, offset: int) -> str:
-        return ""
-
-
-class _Raw(Encoder):
+class RawEncoder(Encoder):
     headers: ClassVar = {"Content-Type": "text/plain; charset=utf-8"}
     heartbeat = ""
     event_source = False
@@ -225,21 +184,3 @@ class _Raw(Encoder):
 
     def broken(self, reason: str) -> None:
         return None
-
-
-ENCODERS = {
-    "events": Encoder,
-    "json": _Json,
-    "framed": _Framed,
-    "ai-sdk": _AiSdk,
-    "openai": _OpenAi,
-    "ag-ui": _AgUi,
-    "raw": _Raw,
-}
-
-
-def format_name(format: object) -> str:
-    name = format.strip().lower() if isinstance(format, str) else ""
-    if name not in ENCODERS:
-        raise ValueError(f"format must be one of {', '.join(ENCODERS)}, not {format!r}")
-    return name

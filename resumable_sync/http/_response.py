@@ -25,7 +25,8 @@ from .._redis.keys import Keys
 from .._states import Phase
 from . import _held
 from ._body import POLL_MILLISECONDS, Body, Settings
-from ._formats import ENCODERS, Format, come_back, format_name
+from ._formats import come_back
+from ._protocols import ENCODERS, Format, format_name
 from ._recovery import Recover, Recovery, checked_recover
 from ._request import Start, asks_to_poll, parameters_of, start_of
 
@@ -195,7 +196,10 @@ class _Exchange:
             if not poll:
                 recovery.keep_surroundings()
         phase = follower.page.phase if follower.page else Phase.RUNNING
-        settings = Settings(self._encoder, arguments.heartbeat, arguments.render, self._reconnects, recovery)
+        last_event_id = start.position.cursor if start.from_event else ""
+        settings = Settings(
+            self._encoder, arguments.heartbeat, arguments.render, self._reconnects, recovery, last_event_id
+        )
         body = Body(
             follower, partial(engine.follow, keys, poll=poll), settings, self._description(), reset=reset
         )

@@ -36,7 +36,7 @@ def model():
             self.end_headers()
             if "chat" in self.path:
                 self.wfile.write((openai_part(None) + openai_part("Hello")).encode())
-            else:
+            elif "messages" in self.path:
                 self.wfile.write("".join(sse(part, event=part["type"]) for part in ANTHROPIC).encode())
             if request["model"] != "silent":
                 self.wfile.write((openai_part(" world") + sse("[DONE]")).encode())

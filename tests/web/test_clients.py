@@ -12,7 +12,7 @@ from support.node import node
 from support.sources import Feeder, take
 from support.web import end
 
-from resumable_sync.http import respond
+from resumable_sync.http import respond, sse
 
 TEXTS = ["one ", "twö\nlines", "😀"]
 CHUNKS = {
@@ -25,6 +25,7 @@ CHUNKS = {
         "ta: 😀\n\n",
     ],
 }
+CHUNKS["ag-ui"] = CHUNKS["framed"]
 
 
 def summary(events):
@@ -64,7 +65,7 @@ def test_a_cut_at_any_byte_loses_and_repeats_nothing(connect, parser, format):
 
     expected = [
         *(["message", json.dumps(text) if format == "json" else text] for text in TEXTS),
-        [*end("done")],
+        *([] if format == "ag-ui" else [[*end("done")]]),
     ]
     if parser in PYTHON:
         cuts = [PYTHON[parser](body[:cut]) for cut in range(len(body) + 1)]
@@ -74,7 +75,7 @@ def test_a_cut_at_any_byte_loses_and_repeats_nothing(connect, parser, format):
     for cut, (events, last_id) in enumerate(cuts):
         rest = respond(context, {"HTTP_LAST_EVENT_ID": last_id}, "s", format=format).body
         after_an_id_line = body[:cut].endswith(b"\n") and body[:cut].splitlines()[-1].startswith(b"id: ")
-        documented_bug = parser == "fetch-event-source" and after_an_id_line
+        documented_bug = parser == "fetch-event-source" and after_an_id_line and not last_id.endswith(".0")
         assert (events + with_httpx_sse(b"".join(rest))[0] != expected) == documented_bug, body[:cut]
 
 
@@ -97,3 +98,12 @@ def test_the_ai_sdk_does_not_post_a_stopped_answer_again(connect, version):
         "posts": 1,
         "status": "ready",
     }
+
+
+@pytest.mark.parametrize("version", ["ai6", "ai7"])
+@pytest.mark.parametrize("start", [[], [{"type": "start"}]])
+def test_the_ai_sdk_does_not_double_a_resumed_message(connect, version, start):
+    deltas = [{"type": "text-delta", "id": "t", "delta": text} for text in "ab"]
+    parts = [*start, {"type": "text-start", "id": "t"}, *deltas, {"type": "text-end", "id": "t"}]
+    body = b"".join(respond(connect(), {}, "s", map(sse, parts), format="ai-sdk").body).decode()
+    assert (node("resumed.mjs", version, given=body), body.count('"start"')) == (["ab"], 1)

@@ -1,14 +1,18 @@
 """The real OpenAI and Anthropic packages under gunicorn, against a stand-in model."""
 
 import json
+import threading
+from functools import partial
 
+import anthropic
 import httpx
+import openai
 import pytest
 from support.model import model
 from support.sources import until_error
 from support.web import Steering, site
 
-from resumable_sync import ProducerLost, StreamCancelled, hang_up
+from resumable_sync import ProducerLost, StreamCancelled, current_stream, hang_up
 
 
 @pytest.mark.parametrize("worker", ["gevent", "gthread"])
@@ -52,3 +56,44 @@ def test_hang_up_leaves_a_finished_replys_connection_to_its_next_user(upstash):
         )
     with pytest.raises(TypeError, match="httpx"):
         hang_up("a reply")
+
+
+ASKED = {"model": "silent", "messages": [{"role": "user", "content": "?"}]}
+WAYS = {
+    "chat": lambda llm: llm.chat.completions.create(stream=True, **ASKED),
+    "chat helper": lambda llm: llm.chat.completions.stream(**ASKED),
+    "chat streaming": lambda llm: llm.chat.completions.with_streaming_response.create(stream=True, **ASKED),
+    "responses": lambda llm: llm.responses.create(model="silent", stream=True),
+    "responses helper": lambda llm: llm.responses.stream(model="silent", input="?"),
+    "responses streaming": lambda llm: llm.responses.with_streaming_response.create(
+        model="silent", stream=True
+    ),
+    "messages": lambda llm: llm.messages.create(max_tokens=9, stream=True, **ASKED),
+    "messages helper": lambda llm: llm.messages.stream(max_tokens=9, **ASKED),
+    "messages beta helper": lambda llm: llm.beta.messages.stream(max_tokens=9, **ASKED),
+    "messages streaming": lambda llm: llm.messages.with_streaming_response.create(
+        max_tokens=9, stream=True, **ASKED
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_hang_up_works_for_each_way_of_streaming(connect, stack, way):
+    def source():
+        with WAYS[way](client(base_url=stand_in.url, api_key="none")) as reply:
+            current_stream().on_stop(partial(hang_up, reply))
+            yield "asked"
+            test_is_over.wait()  # so that nothing but `hang_up` can close the connection
+
+    stand_in, context, test_is_over = stack.enter_context(model()), connect(), threading.Event()
+    client = anthropic.Anthropic if way.startswith("messages") else openai.OpenAI
+    stack.callback(test_is_over.set)
+    assert next(context.resumable_stream("s", source)) == "asked"
+    context.cancel("s")
+    assert stand_in.hang_ups.get(timeout=10)
+
+
+@pytest.mark.parametrize(("version", "named"), [(b"HTTP/2", "HTTP/2"), (b"HTTP/1.1", "transport")])
+def test_hang_up_refuses_a_reply_that_has_no_connection_of_its_own(version, named):
+    with pytest.raises(ValueError, match=named):
+        hang_up(httpx.Response(200, content=iter([b"a"]), extensions={"http_version": version}))

@@ -55,3 +55,38 @@ def test_nothing_else_imports_opentelemetry(child):
         say([name for name in sys.modules if name.startswith("resumable_sync.opent")])
     """
     assert child(code).hear() == []
+
+
+def test_gauges_cover_every_context_and_a_closed_one_is_not_down(child):
+    code = """
+        from opentelemetry import metrics
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+        from resumable_sync.opentelemetry import instrument
+
+        def gauges():
+            [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+            found = {metric.name.partition(".")[2]: metric.data.data_points[0] for metric in scope.metrics}
+            return [found["producers"].value, found["redis_down"].value]
+
+        working = [connect(shutdown_timeout=0) for _ in "abc"]
+        broken = [ResumableStreamContext("unix:///nowhere") for _ in "ab"]
+        instrument(working[0])  # before there is a provider
+        metrics.set_meter_provider(provider := MeterProvider([reader := InMemoryMetricReader()]))
+        instrument(working[1], meter_provider=provider)
+        for context in [working[2], *broken]:
+            instrument(context)
+        for n, context in enumerate(working):
+            context.start(str(n), lambda: time.sleep(600))
+        for context in broken:
+            try:
+                context.info("s")
+            except BackendUnavailable:
+                pass
+        say(gauges())
+        for context in [working[0], *broken]:
+            context.close(0)
+        say(gauges())
+    """
+    script = child(code)
+    assert [script.hear(), script.hear()] == [[3, 1], [2, 0]]

@@ -3,13 +3,15 @@
 import gc
 import html
 import threading
+from contextlib import nullcontext
 from wsgiref.simple_server import make_server
 
+import anthropic
 import httpx
 import openai
 import pytest
 from httpx_sse import EventSource
-from support.model import openai_part
+from support.model import ANTHROPIC, openai_part
 from support.node import node
 from support.sources import Feeder, never
 from support.web import end
@@ -17,14 +19,38 @@ from support.web import end
 from resumable_sync import PublicError
 from resumable_sync.http import respond, sse
 
+
+def named(*events):
+    return [sse(event, event=event["type"]) for event in events]
+
+
 RUN, MESSAGE = {"threadId": "t", "runId": "r"}, {"messageId": "m"}
-RUNS = {
-    "openai": ([openai_part("Hello")], [sse("[DONE]")]),
+ITEM, USAGE = {"type": "message", "id": "i"}, {"usage": {"input_tokens": 1, "output_tokens": 1}}
+STOP = {"index": 0, "delta": {"content": ""}, "finish_reason": "stop"}
+RUNS = {  # the format, the beginning of a run, and its rest
+    "chat": ("openai", [openai_part("Hello")], [sse({"id": "c", "choices": [STOP]}), sse("[DONE]")]),
+    "responses": (
+        "openai",
+        named(
+            {"type": "response.output_item.added", "output_index": 0, "item": ITEM},
+            {"type": "response.output_text.delta", "item_id": "i", "delta": "Hello"},
+        ),
+        named(
+            {"type": "response.output_item.done", "output_index": 0, "item": ITEM},
+            {"type": "response.completed", "response": USAGE},
+        ),
+    ),
+    "anthropic": (
+        "anthropic",
+        named(*ANTHROPIC),
+        named({"type": "content_block_stop", "index": 0}, {"type": "message_stop"}),
+    ),
     "ag-ui": (
+        "ag-ui",
         [
             sse({"type": "RUN_STARTED", **RUN}),
             sse({"type": "TEXT_MESSAGE_START", "role": "assistant", **MESSAGE}),
-            sse({"type": "TEXT_MESSAGE_CONTENT", "delta": "Hello", **MESSAGE}),
+            *(sse({"type": "TEXT_MESSAGE_CONTENT", "delta": text, **MESSAGE}) for text in ["Hel", "l", "o"]),
         ],
         [sse({"type": "TEXT_MESSAGE_END", **MESSAGE}), sse({"type": "RUN_FINISHED", **RUN})],
     ),
@@ -40,29 +66,75 @@ def pairs(response):
     return [(event.event, event.data) for event in parse(response)]
 
 
-@pytest.mark.parametrize("format", RUNS)
-@pytest.mark.parametrize("failure", [None, "Slow down."])
-def test_real_clients_read_a_whole_run_and_raise_on_a_failed_one(connect, stack, format, failure):
-    def app(environ, start_response):
-        environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
-        return respond(context, environ, "s", source, format=format)(environ, start_response)
+@pytest.fixture
+def serve(connect, stack):
+    """Serves a run of that protocol, and returns the URL."""
 
-    context, (beginning, rest) = connect(), RUNS[format]
-    source = Feeder(*beginning, *([PublicError(failure)] if failure else [*rest, None]))
-    server = stack.enter_context(make_server("127.0.0.1", 0, app))
-    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-    stack.callback(server.shutdown)
-    url = f"http://127.0.0.1:{server.server_port}"
-    assert node("protocols.mjs", format, url) == ["Hello", failure]
-    if format == "openai":
-        reply = openai.OpenAI(base_url=url, api_key="none").chat.completions.create(
-            model="m", messages=[], stream=True
-        )
-        assert next(reply).choices[0].delta.content == "Hello"
-        if failure:
-            with pytest.raises(openai.APIError, match=failure):
-                next(reply)
-        assert list(reply) == []
+    def serve(protocol, failure, before_it=()):
+        def app(environ, start_response):
+            environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+            return respond(context, environ, "s", source, format=format)(environ, start_response)
+
+        context, (format, beginning, rest) = connect(), RUNS[protocol]
+        source = Feeder(*beginning, *([*before_it, PublicError(failure)] if failure else [*rest, None]))
+        server = stack.enter_context(make_server("127.0.0.1", 0, app))
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        stack.callback(server.shutdown)
+        return f"http://127.0.0.1:{server.server_port}"
+
+    return serve
+
+
+@pytest.mark.parametrize(
+    "client", ["openai chat", "openai responses", "ai-sdk chat", "ai-sdk responses", "anthropic", "ag-ui"]
+)
+@pytest.mark.parametrize("failure", [None, "Slow down."])
+def test_javascript_clients_read_a_whole_run_and_the_message_of_a_failed_one(serve, client, failure):
+    assert node("protocols.mjs", client, serve(client.split()[-1], failure)) == ["Hello", failure]
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])
+@pytest.mark.parametrize("failure", [None, "Slow down."])
+def test_python_clients_read_a_whole_run_and_raise_on_a_failed_one(serve, protocol, failure):
+    settings, asked = (
+        {"base_url": serve(protocol, failure), "api_key": "none"},
+        {"model": "m", "stream": True},
+    )
+    if protocol == "anthropic":
+        reply = anthropic.Anthropic(**settings).messages.create(max_tokens=9, messages=[], **asked)
+    elif protocol == "chat":
+        reply = openai.OpenAI(**settings).chat.completions.create(messages=[], **asked)
+    else:
+        reply = openai.OpenAI(**settings).responses.create(**asked)
+    events = []
+    with pytest.raises((openai.APIError, anthropic.APIError), match=failure) if failure else nullcontext():
+        events.extend(map(repr, reply))
+    assert "Hello" in "".join(events)
+
+
+def test_a_source_that_has_sent_its_own_run_error_gets_no_second(serve):
+    url = serve("ag-ui", "Ours.", [sse({"type": "RUN_ERROR", "message": "Its own."})])
+    assert node("protocols.mjs", "ag-ui", url) == ["Hello", "Its own."]
+    assert httpx.post(url, json={}, trust_env=False).text.count("RUN_ERROR") == 1
+
+
+@pytest.mark.parametrize("how", ["closed", "broken"])
+@pytest.mark.parametrize("failure", [None, "Slow down."])
+def test_tanstacks_client_gets_the_exact_text_after_a_cut_at_any_byte(serve, how, failure):
+    results = node("tanstack.mjs", serve("ag-ui", failure), how)
+    assert len(results) > 300
+    assert [(n, result) for n, result in enumerate(results) if result != ["Hello", failure]] == []
+
+
+def test_a_response_names_the_clients_own_last_id_though_the_text_has_gone_on_under_another_life(connect):
+    context = connect()
+    with context.writer("s") as writer:
+        writer.write(sse("a") + sse("b"))
+        writer.release()
+    cursor = context.snapshot("s").cursor.partition(".")[0] + ".9"
+    context.writer("s", append=True).close()
+    body = b"".join(respond(context, {"HTTP_LAST_EVENT_ID": cursor}, "s", format="ag-ui").body)
+    assert f"id: {cursor}\ndata: b\n" in body.decode()
 
 
 def test_a_public_message_is_in_the_end_event(connect):

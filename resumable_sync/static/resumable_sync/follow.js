@@ -14,7 +14,7 @@
  */
 
 const MOST_HELD = 4; // of a browser's six connections to an origin over HTTP/1.1; the rest must stay free
-const FIRST_WAIT = 500, LONGEST_WAIT = 15_000, LONGEST_RETRY_AFTER = 3_600_000;
+const FIRST_WAIT = 500, LONGEST_WAIT = 8_000, LONGEST_RETRY_AFTER = 3_600_000;
 const page = globalThis.document;
 const held = new Set();
 
@@ -148,7 +148,7 @@ function retryAfter(response) {
   return Math.min(Number(value) * 1000 || Date.parse(value) - Date.now(), LONGEST_RETRY_AFTER) || 0;
 }
 
-/** Ends early when the page is shown again, or `signal` aborts. */
+/** Ends early when the page is shown again, the network is back, or `signal` aborts. */
 function pause(milliseconds, signal) {
   return new Promise((resolve) => {
     const timer = setTimeout(end, milliseconds), endIfShown = () => page.hidden || end();
@@ -156,9 +156,11 @@ function pause(milliseconds, signal) {
       clearTimeout(timer);
       signal?.removeEventListener("abort", end);
       page?.removeEventListener("visibilitychange", endIfShown);
+      globalThis.removeEventListener?.("online", end);
       resolve();
     }
     signal?.addEventListener("abort", end);
     page?.addEventListener("visibilitychange", endIfShown);
+    globalThis.addEventListener?.("online", end);
   });
 }

@@ -1,0 +1,119 @@
+"""The formats that other people's clients read, and the names of all formats. No I/O."""
+
+import json
+from typing import Any, ClassVar, Literal
+
+from .._states import StreamState
+from ._formats import Encoder, End, FramedEncoder, JsonEncoder, RawEncoder, sse
+
+Format = Literal["events", "json", "framed", "ai-sdk", "openai", "anthropic", "ag-ui", "raw"]
+
+
+class _Protocol(FramedEncoder):
+    """Has no `end` event. Its clients take a plain close for success, so a bad ending is its own error."""
+
+    event_source = False
+
+    def end(self, end: End, life: str, offset: int) -> str:
+        if end.state is StreamState.DONE:
+            return self._last_event(end.state, life, offset)
+        return self.broken(end.state) if end.message is None else self._error(end.state, end.message)
+
+    def broken(self, reason: str) -> str:
+        return self._error(reason, f"The stream was interrupted: {reason}.")
+
+    def _error(self, code: str, message: str) -> str:
+        raise NotImplementedError
+
+
+class _OpenAi(_Protocol):
+    def _error(self, code: str, message: str) -> str:
+        """Chat Completions' clients read `error`, and the Responses API's the fields beside it."""
+        error = {"message": message, "param": None, "code": code}
+        return sse(
+            {"type": "error", **error, "sequence_number": 0, "error": {**error, "type": "server_error"}}
+        )
+
+
+class _Anthropic(_Protocol):
+    def _error(self, code: str, message: str) -> str:
+        return sse({"type": "error", "error": {"type": "api_error", "message": message}}, event="error")
+
+
+class _AgUi(_Protocol):
+    """TanStack's client gives an id to the next event's data, and skips an event whose id it has seen.
+
+    So it comes back with the position before its last event. That event is sent again, and the client knows
+    it by this position, which stands in front of a response's first event. Other parsers take the later id.
+    """
+
+    def __init__(self, start: str) -> None:
+        super().__init__(start)
+        self._first_id = f"id: {start}\n"
+        self._has_failed = False
+
+    def _event(self, text: str, life: str, offset: int) -> str:
+        event = super()._event(text, life, offset)
+        if not event.endswith("\n\n"):  # a comment
+            return event
+        kind = _type_of(event) if "RUN_" in event else None
+        first_id, self._first_id, self._has_failed = self._first_id, "", kind == "RUN_ERROR"
+        # That client throws if a response has nothing new, so it must not skip a run's last event.
+        is_last = self._has_failed or (kind == "RUN_FINISHED" and '"tool_calls"' not in event)
+        return event if is_last else first_id + event
+
+    def _error(self, code: str, message: str) -> str:
+        """AG-UI's client throws on a second error."""
+        return "" if self._has_failed else sse({"type": "RUN_ERROR", "message": message, "code": code})
+
+
+class _AiSdk(_Protocol):
+    headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
+    missing_is_error = False
+    _has_begun = False
+
+    def _event(self, text: str, life: str, offset: int) -> str:
+        event = super()._event(text, life, offset)
+        if self._has_begun or not event.endswith("\n\n"):
+            return event
+        self._has_begun = True
+        # Only at a `start` part does a client that resumes clear the message that it has.
+        return event if _type_of(event) == "start" else sse({"type": "start"}) + event
+
+    def _error(self, code: str, message: str) -> str:
+        if code == StreamState.CANCELLED:
+            # The client ignores `abort`, and versions 6 and 7 share no other word for a stop. A data part
+            # stays in the message, where the app's `sendAutomaticallyWhen` can look for it.
+            return sse({"type": "data-stopped", "data": {}}) + sse({"type": "abort"}) + sse("[DONE]")
+        return sse({"type": "error", "errorText": message}) + sse("[DONE]")
+
+    def _id_line(self, life: str, offset: int) -> str:
+        return ""
+
+
+def _type_of(event: str) -> Any:
+    """The `type` in an event's JSON, or None."""
+    data = "".join(line[5:] for line in event.split("\n") if line.startswith("data:"))
+    try:
+        return json.loads(data)["type"]
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+ENCODERS: dict[str, type[Encoder]] = {
+    "events": Encoder,
+    "json": JsonEncoder,
+    "framed": FramedEncoder,
+    "ai-sdk": _AiSdk,
+    "openai": _OpenAi,
+    "anthropic": _Anthropic,
+    "ag-ui": _AgUi,
+    "raw": RawEncoder,
+}
+
+
+def format_name(format: object) -> str:
+    name = format.strip().lower() if isinstance(format, str) else ""
+    if name not in ENCODERS:
+        raise ValueError(f"format must be one of {', '.join(ENCODERS)}, not {format!r}")
+    return name
