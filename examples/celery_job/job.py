@@ -2,16 +2,21 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from celery import Celery
-from flask import Flask, abort, redirect, render_template, session
+from celery.exceptions import OperationalError
+from flask import Flask, abort, flash, redirect, render_template, request, session
 
-from resumable_sync import current_stream
+from resumable_sync import BackendUnavailable, StreamExpired, StreamNotFound, current_stream
 from resumable_sync.celery import streaming_task
 from resumable_sync.flask import ResumableStreams
+
+LINES = 30  # that a reload shows
 
 web = Flask(__name__)
 web.config.update(
@@ -37,20 +42,43 @@ def own_job(job_id: str) -> str:
     return job_id if job_id in session.get("jobs", []) else abort(404)
 
 
+def latest_job() -> str | None:
+    return session.get("jobs", [None])[-1]
+
+
 @web.get("/")
 def page():
-    return render_template("job.html", job_id=session.get("jobs", [None])[-1])
+    job_id, lines, cursor, whole = latest_job(), [], None, "whole" in request.args
+    with suppress(StreamNotFound, StreamExpired):  # the page finds that out as it follows
+        if job_id:
+            now = streams.context.snapshot(job_id, last_lines=None if whole else LINES + 1)
+            lines, cursor = re.findall(r".*\n|.+", now.text), now.cursor
+    shortened = not whole and len(lines) > LINES
+    text = "".join(lines[1:] if shortened else lines)
+    html = render_template("job.html", job_id=job_id, text=text, cursor=cursor, shortened=shortened)
+    return html, {"Cache-Control": "no-store"}
 
 
 @web.post("/jobs")
 def start():
+    if earlier := latest_job():
+        if streams.context.has_existing_stream(earlier) in ("pending", "running"):
+            flash("A report is being built already. Stop it if you want another.")
+            return redirect("/")
+        streams.context.cancel(earlier)  # a lost job could be delivered again, and run unseen
     session["jobs"] = [*session.get("jobs", [])[-19:], build_report.delay(40).id]
     return redirect("/")
 
 
+@web.errorhandler(BackendUnavailable)
+@web.errorhandler(OperationalError)  # the broker's
+def unavailable(error):
+    return render_template("job.html", problem="The server cannot reach Redis. Try again in a moment."), 503
+
+
 @web.get("/jobs/<job_id>")
 def log(job_id: str):
-    return streams.response(own_job(job_id), format="json", last_lines=30)  # json keeps the \r
+    return streams.response(own_job(job_id), format="json")  # json keeps the \r
 
 
 @web.post("/jobs/<job_id>/stop")

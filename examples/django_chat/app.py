@@ -12,9 +12,10 @@ from django.core.management import execute_from_command_line
 from django.http import Http404, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import path
+from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from resumable_sync import BackendUnavailable, Ending
+from resumable_sync import BackendUnavailable, Ending, PublicError
 from resumable_sync.django import get_context, stream_response
 
 settings.configure(
@@ -37,6 +38,8 @@ settings.configure(
 
 
 def answer_to(question: str):
+    if question.lower() == "fail":
+        raise PublicError("You asked me to fail.")
     yield f"You asked: {question}\nLet me count while you reload:"
     for number in range(1, 41):
         time.sleep(0.1)
@@ -44,7 +47,8 @@ def answer_to(question: str):
 
 
 def save(ending: Ending):
-    saved = {"text": ending.text, "state": ending.state, "attempt": ending.attempt}
+    problem = ending.error.message if isinstance(ending.error, PublicError) else ""
+    saved = {"text": ending.text, "state": ending.state, "problem": problem, "attempt": ending.attempt}
     newest = ending.attempt - 1 if ending.state == "lost" else ending.attempt  # that this may overwrite
     if cache.get(ending.stream_id, {"attempt": 0})["attempt"] <= newest:  # the cache stands for your model
         cache.set(ending.stream_id, saved, None)
@@ -58,11 +62,20 @@ def question_of(request, stream_id: str) -> str:
     raise Http404
 
 
+def latest_id(request) -> str:
+    return request.session.get("asked", [("", "")])[-1][0]
+
+
+@never_cache
+def latest(request):
+    return HttpResponse(latest_id(request), content_type="text/plain")
+
+
+@never_cache  # for Back
 def page(request):
     asked = request.session.get("asked", [])
     if request.method == "GET":
-        stream_id = asked[-1][0] if asked else ""
-        saved = cache.get(stream_id)
+        saved = cache.get(stream_id := latest_id(request))
         over = saved and saved["state"] != "lost"  # a lost answer may yet be recovered
         return render(request, "chat.html", {"stream_id": stream_id, "saved": saved if over else None})
     stream_id, question = secrets.token_urlsafe(16), request.POST.get("question", "")[:200]
@@ -84,11 +97,19 @@ def follow(request, stream_id: str):
 @require_POST
 def stop(request, stream_id: str):
     question_of(request, stream_id)
-    get_context().cancel(stream_id)
+    try:
+        get_context().cancel(stream_id)
+    except BackendUnavailable:
+        return HttpResponse(status=503)
     return HttpResponse(status=204)
 
 
-urlpatterns = [path("", page), path("answers/<stream_id>", follow), path("answers/<stream_id>/stop", stop)]
+urlpatterns = [
+    path("", page),
+    path("latest", latest),
+    path("answers/<stream_id>", follow),
+    path("answers/<stream_id>/stop", stop),
+]
 
 if __name__ == "__main__":
     execute_from_command_line(

@@ -7,18 +7,22 @@ from functools import partial
 from itertools import takewhile
 
 from database import Message, db, set_up
-from flask import Flask, abort, render_template, request, session
+from flask import Flask, abort, render_template, request
+from login import tokens
 from model import answer
 
-from resumable_sync import BackendUnavailable, Ending, LimitExceeded, StreamExpired, StreamNotFound
+from resumable_sync import (
+    BackendUnavailable,
+    Ending,
+    LimitExceeded,
+    PublicError,
+    StreamExpired,
+    StreamNotFound,
+)
 from resumable_sync.flask import ResumableStreams
 
 app = Flask(__name__, instance_path=os.environ.get("INSTANCE_PATH"))
-app.config.update(
-    SESSION_COOKIE_NAME="flask_chat",
-    SESSION_COOKIE_SAMESITE="Lax",
-    RESUMABLE_SYNC_URL=os.environ.get("REDIS_URL") or "memory://",  # memory:// suits one process only
-)
+app.config["RESUMABLE_SYNC_URL"] = os.environ.get("REDIS_URL") or "memory://"  # which suits one process only
 set_up(app)
 streams = ResumableStreams(app)
 
@@ -28,7 +32,7 @@ def ask():
     question = str(request.get_json().get("question", "")).strip()[:2000]
     if not question:
         return {"problem": "Type a question first."}, 400
-    message = Message(id=secrets.token_urlsafe(16), user=user(), question=question)
+    message = Message(id=secrets.token_urlsafe(16), user=tokens()[0], question=question)
     db.session.add(message)
     streams.context.start(message.id, source_of(message), on_end=save)
     db.session.commit()  # the model is asked only once this view has succeeded
@@ -43,7 +47,10 @@ def save(ending: Ending):
     """Runs however an attempt ends, before the page hears of that. A later attempt's save must stay."""
     newest = ending.attempt - 1 if ending.state == "lost" else ending.attempt  # that this may overwrite
     row = db.update(Message).where(Message.id == ending.stream_id, Message.attempt <= newest)
-    db.session.execute(row.values(answer=ending.text, state=ending.state, attempt=ending.attempt))
+    problem = ending.error.message if isinstance(ending.error, PublicError) else None
+    db.session.execute(
+        row.values(answer=ending.text, state=ending.state, problem=problem, attempt=ending.attempt)
+    )
     db.session.commit()
 
 
@@ -63,9 +70,14 @@ def one(message_id: str):
     return so_far(own(message_id))
 
 
+@app.get("/messages")
+def messages():
+    return [so_far(message) for message in chat()]
+
+
 @app.get("/")
 def page():
-    return render_template("chat.html", messages=[so_far(message) for message in chat()])
+    return render_template("chat.html", messages=messages()), {"Cache-Control": "no-store"}  # for Back
 
 
 def so_far(message: Message) -> dict:
@@ -83,18 +95,14 @@ def unavailable(error):
     return {"problem": "The chat cannot do that just now. Try again in a moment."}, 503
 
 
-def user() -> str:
-    """Stands for your login."""
-    return session.setdefault("user", secrets.token_urlsafe(16))
-
-
 def own(message_id: str) -> Message:
     message = db.session.get(Message, message_id)
-    return message if message and message.user == user() else abort(404)
+    return message if message and message.user in tokens() else abort(404)
 
 
 def chat() -> list[Message]:
-    return list(db.session.scalars(db.select(Message).filter_by(user=user()).order_by(Message.asked_at)))
+    theirs = db.select(Message).where(Message.user.in_(tokens()))
+    return list(db.session.scalars(theirs.order_by(Message.asked_at)))
 
 
 def history(until: Message) -> list[dict]:

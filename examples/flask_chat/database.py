@@ -1,10 +1,7 @@
 """The chat's messages, in SQLite."""
 
-import os
-import secrets
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
@@ -21,19 +18,15 @@ class Message(db.Model):
     question: Mapped[str]
     answer: Mapped[str] = mapped_column(default="")
     state: Mapped[str] = mapped_column(default="running")
+    problem: Mapped[str | None]  # a PublicError's sentence
     attempt: Mapped[int] = mapped_column(default=0)  # the one whose answer this is
 
     def as_json(self) -> dict:
-        return {"id": self.id, "question": self.question, "answer": self.answer, "state": self.state}
+        return {name: getattr(self, name) for name in ("id", "question", "answer", "state", "problem")}
 
 
 def set_up(app: Flask) -> None:
-    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///messages.sqlite3"  # in the instance folder
+    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///chat.sqlite3"  # in the instance folder
     db.init_app(app)
     with app.app_context(), suppress(OperationalError):  # another worker has just made the table
         db.create_all()
-    key = Path(app.instance_path, "secret_key")  # kept, so that a restart logs nobody out
-    if not key.exists():
-        key.touch(0o600)
-        key.write_text(secrets.token_hex())
-    app.secret_key = os.environ.get("SECRET_KEY") or key.read_text()  # several workers need SECRET_KEY

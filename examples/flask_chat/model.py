@@ -36,6 +36,8 @@ def ask_openai(messages: list[dict]) -> Iterator[str | None]:
 
 
 def pretend(question: str) -> Iterator[str]:
+    if question.lower() == "fail":
+        raise PublicError("You asked me to fail.")
     for word in re.findall(r"\S+\s*", ANSWER.format(question=question)):
         time.sleep(0.08)
         yield word

@@ -7,7 +7,6 @@ import re
 import runpy
 import signal
 import sys
-import tempfile
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,40 +15,19 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 from support.docs import snippet
+from support.examples import EXAMPLES, ending, example, wait_for_more
 from support.model import model
 from support.node import modules, node
-from support.processes import ROOT, free_port, kill_tree, program, running
+from support.processes import free_port, kill_tree, program, running
 from support.waiting import wait_until
 from support.web import GUNICORN, Steering, nginx, site
 
 from resumable_sync.http import respond
 
-EXAMPLES = ROOT / "examples"
 ANSWER = runpy.run_path(EXAMPLES / "flask_chat/model.py")["ANSWER"].format(
     question="What happens if I reload?"
 )
 HTMX = ["htmx.org/dist/htmx.js", "htmx-ext-sse/sse.js"]
-
-
-@contextlib.contextmanager
-def example(name, port=None, **env):
-    """As scripts/demo runs it, with no REDIS_URL unless one is given."""
-    port = port or free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        env = {"PORT": str(port), "REDIS_URL": "", "INSTANCE_PATH": folder, "MODEL": "", **env}
-        with running([sys.executable, EXAMPLES / name / "app.py"], port=port, env=env) as process:
-            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", process=process)
-
-
-def wait_for_more(page, selector=".answer"):
-    length = len(page.text_content(selector))
-    page.wait_for_function(f"document.querySelector('{selector}').textContent.length > {length + 30}")
-
-
-def ending(page, selector=".answer"):
-    state = page.locator(".state, #state").first
-    expect(state).to_have_text(re.compile("done|failed|cancelled|lost|gone"))
-    return state.text_content(), page.text_content(selector)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +35,6 @@ def two_servers(server, tmp_path_factory):
     ports = [free_port(), free_port()]
     env = {
         "REDIS_URL": server.url,
-        "SECRET_KEY": "test",
         "INSTANCE_PATH": str(tmp_path_factory.mktemp("chat")),
     }
     with contextlib.ExitStack() as stack:
@@ -196,11 +173,9 @@ def test_a_page_survives_a_reload_and_has_a_stop_button(page, name, button, sele
         assert (state, text.endswith(last_words), page.is_disabled("#stop")) == ("done", True, True)
 
         begin(page)
-        begin(second := page.context.new_page())
         page.evaluate("document.querySelector('[name=question]')?.setAttribute('value', '')")
         page.click("#stop")
         assert ending(page, selector)[0] == "cancelled"
-        expect(second.locator("#state")).to_have_text("done")
 
         begin(page)
         kill_tree(demo.process)
@@ -232,6 +207,10 @@ def test_the_jobs_log_outlasts_a_retry_and_a_killed_worker_and_the_demo_ends_wit
         expect(page.locator(".c32").last).to_be_in_viewport()
         page.reload()
         assert ending(page, "#log")[1].splitlines() == text.splitlines()[-30:]
+        expect(page.locator("#shortened")).to_contain_text("Earlier lines are left out.")
+        with page.expect_navigation():
+            page.click("text=Show the whole log")
+        assert (ending(page, "#log")[1], page.locator("#shortened").count()) == (text, 0)
 
         children = psutil.Process(demo.process.pid).children(recursive=True)
         demo.process.send_signal(signal.SIGHUP)
