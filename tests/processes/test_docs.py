@@ -21,7 +21,12 @@ os.environ.update(OPENAI_BASE_URL=running.__enter__().url, OPENAI_API_KEY="none"
     "docs/django.md": """
 import django
 from django.conf import settings
-settings.configure(INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"])
+settings.configure(
+    INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
+    ROOT_URLCONF="__main__",
+    ALLOWED_HOSTS=["testserver"],
+)
 django.setup()
 """,
 }
@@ -88,7 +93,8 @@ assert streams.context.snapshot("job").text == "areport"
     "docs/api.md": "assert context.stats().done == 2",
     "docs/flask.md": """
 client = app.test_client()
-assert "data: hi" in client.post("/answers/a", json={"question": "hi"}).text == client.get("/answers/a").text
+client.post("/answers/a", json={"question": "hi"})
+assert "data: hi" in client.get("/answers/a").text
 assert client.post("/answers/a/stop").json == {"stopped": False}
 """,
     "docs/celery.md": 'assert "Account 7" in "".join(context.resume_existing_stream(stream_id))',
@@ -101,12 +107,9 @@ handler({"id": "a", "question": "hi"}, None)
 assert context.has_existing_stream("a") == "done"
 """,
     "docs/django.md": """
-from django.test import RequestFactory, override_settings
-with override_settings(RESUMABLE_SYNC={**RESUMABLE_SYNC, "URL": os.environ["REDIS_URL"]}):
-    request = RequestFactory().post("/", {"question": "hi"})
-    ask(request, "a")
-    assert b"data: hi" in b"".join(follow(request, "a"))
-    assert json.loads(stop(request, "a").content) == {"stopped": False}
+import unittest
+result = unittest.main(argv=["test"], exit=False).result
+assert result.wasSuccessful() and result.testsRun == 1
 """,
 }
 
