@@ -28,10 +28,9 @@ from .._redis.store import Page
 from .._states import Phase
 from .positions import Position, drop_units
 
-_ERRORS: dict[Phase, tuple[type[StreamInterrupted], str]] = {
+_ERRORS: dict[Phase | None, tuple[type[StreamInterrupted], str]] = {
     Phase.CANCELLED: (StreamCancelled, ""),
     Phase.DELETED: (StreamCancelled, "it was deleted"),
-    Phase.LOST: (ProducerLost, ""),
     Phase.UNKNOWN: (ProducerLost, "Redis no longer knows the stream"),
     Phase.REPLACED: (StreamRestarted, ""),
 }
@@ -177,15 +176,15 @@ class ReaderState:
     def error(self) -> ResumableStreamError | None:
         """What the reader raises at its end; a new one each time."""
         error: ResumableStreamError
+        if self._ending is Phase.DONE:
+            return None
         if self._ending is Phase.UNREACHABLE:
             error = BackendUnavailable(self._stream_id, str(self._cause or "its start was withdrawn"))
         elif self._ending is Phase.FAILED:
             error = StreamFailed(self._stream_id, self._message or "", self.offset, self._message)
-        elif self._ending in _ERRORS:
-            kind, detail = _ERRORS[self._ending]
-            error = kind(self._stream_id, detail, self.offset)
         else:
-            return None
+            kind, detail = _ERRORS.get(self._ending, (ProducerLost, ""))
+            error = kind(self._stream_id, detail, self.offset)
         error.__cause__ = self._cause
         return error
 

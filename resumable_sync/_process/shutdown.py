@@ -197,7 +197,8 @@ def _hook_uvicorn(server_class: Any) -> None:
         )
         await asyncio.gather(responses, asyncio.to_thread(_finish, since))  # ends the responses that are left
         await asyncio.to_thread(_finish)  # for the streams that the last requests have started
-        _process.stopping = was_stopping  # the program may go on
+        if not (worker or was_stopping):  # the program may go on
+            _process.stopping, _process.killed_at = False, math.inf
 
     server_class.shutdown = finish_too
 

@@ -85,7 +85,8 @@ class Attempt:
         """As `Producer.add`, but what only repeats an earlier attempt's text is left out."""
         if self._replay:
             for chunk in (chunks := iter(chunks)):
-                if not self.producer.add(("",)):  # which looks for a stop, and counts against `idle_timeout`
+                # Adding nothing looks for a stop, and counts against `idle_timeout`.
+                if not self.producer.add(("",), may_wait):
                     return False
                 if outcome := self._replay.push(plain_chunk(chunk)):
                     chunks = chain(self._apply(outcome), chunks)

@@ -113,6 +113,6 @@ def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tu
 
 def _as_decided(end: End, phase: Phase | None) -> End:
     """Redis has the last word on an ending: a cancel may have reached it first."""
-    if phase is None or phase is end.phase:
-        return end
-    return End(Phase.REPLACED if phase is Phase.RECOVERED else phase)
+    if phase is Phase.RECOVERED:  # also if the source was stopped with that: readers know only REPLACED
+        return End(Phase.REPLACED)
+    return end if phase is None or phase is end.phase else End(phase)

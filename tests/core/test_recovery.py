@@ -21,6 +21,7 @@ from resumable_sync import (
     current_stream,
 )
 from resumable_sync._context import engine_of
+from resumable_sync._process.throttle import Throttle
 from resumable_sync.http import respond
 
 BROWSER = {"REQUEST_METHOD": "GET", "HTTP_ACCEPT": "text/event-stream"}
@@ -426,3 +427,28 @@ def test_a_save_that_waits_for_its_view_is_not_stopped_for_want_of_readers(conne
 
     app.test_client().get("/").close()
     assert (wait_for_end(context).state, [ending.state for ending in endings]) == ("lost", ["lost"])
+
+
+def test_a_producer_without_an_on_end_that_hears_of_a_recovery_does_not_end_its_readers_cleanly(
+    connect, server, prefix
+):
+    here, there = connect(lease=600), connect()
+    reader = here.resumable_stream("s", Feeder("a"))
+    wait_until(lambda: there.info("s").length)
+    server.client.hset(f"{prefix}:{{s}}:state", "deadline", 1)  # as if it had been paused past its lease
+    wait_until(lambda: there.recover("s", on_end=bool))
+    until_error(reader, ProducerLost)
+    assert here.stats().superseded == 1
+
+
+def test_an_async_source_that_repeats_its_text_is_never_paused_on_the_event_loop(connect, monkeypatch):
+    async def source():
+        for chunk in "abc":
+            yield chunk
+
+    context, waits = connect(), []
+    until_error(context.resumable_stream("s", handing_over("a", "b")), ProducerLost)
+    monkeypatch.setattr(Throttle, "after_chunk", lambda *_, followed, may_wait: waits.append(may_wait))
+    assert context.recover("s", source)
+    assert "".join(context.resume_existing_stream("s")) == "abc"
+    assert set(waits) == {False}

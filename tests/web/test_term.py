@@ -204,3 +204,15 @@ def test_term_ends_a_program_that_goes_on_after_uvicorn(child):
         time.sleep(600)
     """
     assert child(UVICORN_STAND_IN + code).process.wait(20) == -signal.SIGTERM
+
+
+def test_streams_run_on_in_a_program_that_goes_on_after_ctrl_c_has_ended_uvicorn(child):
+    code = """
+        async def last_requests():
+            pass
+        Server._captured_signals = [signal.SIGINT]
+        context.has_existing_stream("s")
+        asyncio.run(Server().shutdown())
+        say(list(context.resumable_stream("s", lambda: [str(current_stream().draining)])))
+    """
+    assert child(UVICORN_STAND_IN + code).hear() == ["False"]
