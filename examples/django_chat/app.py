@@ -49,7 +49,9 @@ def answer_to(question: str):
 def save(ending: Ending):
     problem = ending.error.message if isinstance(ending.error, PublicError) else ""
     saved = {"text": ending.text, "state": ending.state, "problem": problem, "attempt": ending.attempt}
-    newest = ending.attempt - 1 if ending.state == "lost" else ending.attempt  # that this may overwrite
+    newest = (
+        ending.attempt - 1 if ending.state == "lost" else ending.attempt
+    )  # the latest that this may overwrite
     if cache.get(ending.stream_id, {"attempt": 0})["attempt"] <= newest:  # the cache stands for your model
         cache.set(ending.stream_id, saved, None)
 

@@ -45,7 +45,9 @@ def source_of(message: Message):
 
 def save(ending: Ending):
     """Runs however an attempt ends, before the page hears of that. A later attempt's save must stay."""
-    newest = ending.attempt - 1 if ending.state == "lost" else ending.attempt  # that this may overwrite
+    newest = (
+        ending.attempt - 1 if ending.state == "lost" else ending.attempt
+    )  # the latest that this may overwrite
     row = db.update(Message).where(Message.id == ending.stream_id, Message.attempt <= newest)
     problem = ending.error.message if isinstance(ending.error, PublicError) else None
     db.session.execute(

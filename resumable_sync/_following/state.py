@@ -55,6 +55,7 @@ class ReaderState:
         self.offset = self.fetched = position.offset  # characters handed out, and taken in
         self.feed = _NO_FEED
         self.unsaved = False  # at the end: the stream has an `on_end` that has not returned
+        self.past_the_text = False  # at a cancel: its position is beyond all that was stored
         self._whole_chunks = whole_chunks
         self._stream_id = stream_id
         self._start = position
@@ -138,6 +139,7 @@ class ReaderState:
         if ending is feed.ending:
             self._cause, self._message, self.unsaved = feed.cause, feed.message, feed.unsaved
         self._ending = ending
+        self.past_the_text = ending is Phase.CANCELLED and self.offset > max(feed.end, logged)
         return Step.END
 
     def log_read(self, page: Page) -> bool:

@@ -115,7 +115,7 @@ class Body:
         state = self._follower.state
         self._start = Position(state.life, 0) if state.position == Position() else state.position
         self._encoder = self._encoder_class(last_event_id or self._start.cursor)
-        self._has_sent = False
+        self._has_sent, self._has_cursor = False, bool(last_event_id)
 
     def _follow_again(self, position: Position) -> None:
         waits = self._follower.waits
@@ -199,7 +199,9 @@ class Body:
                 return self._encoder.heartbeat
         except ResumableStreamError as another:
             error = another
-        if isinstance(error, StreamRestarted) and self._encoder.event_source:
+        # A worker that was killed may have shown this client text that it never stored.
+        has_too_much = self._has_cursor and self._follower.state.past_the_text
+        if (has_too_much or isinstance(error, StreamRestarted)) and self._encoder.event_source:
             try:
                 self._follow_again(Position())
                 self._begin_text()

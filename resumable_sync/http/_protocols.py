@@ -78,7 +78,7 @@ class _AiSdk(_Protocol):
             return event
         self._has_begun = True
         # Only at a `start` part does a client that resumes clear the message that it has.
-        return event if _type_of(event) == "start" else sse({"type": "start"}) + event
+        return event if _type_of(event) in ("start", None) else sse({"type": "start"}) + event
 
     def _error(self, code: str, message: str) -> str:
         if code == StreamState.CANCELLED:

@@ -14,7 +14,7 @@ BEFORE = {
     "docs/guide-job-log.md": "os.environ.update(CELERY_CONFIG_MODULE='apps.eager')",
     "docs/guide-chat.md": """
 from support.model import model
-running = model()
+running, sys.modules["chat"] = model(), sys.modules["__main__"]
 os.environ.update(OPENAI_BASE_URL=running.__enter__().url, OPENAI_API_KEY="none")
 """,
     "docs/celery.md": "os.environ.update(CELERY_CONFIG_MODULE='apps.eager')",
@@ -37,7 +37,9 @@ created = client.post("/answers", json={"question": "hi there"})
 assert "data: there" in client.get("/answers/" + created.json["id"]).text
 """,
     "docs/guide-chat.md": """
-test_an_answer_is_saved()
+import pytest
+with pytest.MonkeyPatch.context() as monkeypatch:
+    test_an_answer_is_saved(monkeypatch)
 assert len(list(streams.context.resumable_stream("tools", answer_with_tools("stand-in", "hi")))) == 3
 from werkzeug.serving import make_server
 from support.docs import snippet

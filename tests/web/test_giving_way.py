@@ -267,3 +267,17 @@ def test_a_polled_producer_does_not_keep_its_text_as_an_unfollowed_one_does(conn
     for text in "abc":
         source.send(text)
         wait_until(lambda text=text: text in [event.data for event in ask(there)])
+
+
+def test_a_client_that_a_killed_worker_had_shown_more_than_was_stored_gets_the_stored_text_at_a_stop(connect):
+    context = connect()
+    with context.writer("s") as writer:
+        writer.write("ab")
+        context.cancel("s")
+    life = context.snapshot("s").cursor.partition(".")[0]
+    assert [event.event for event in ask(context, f"{life}.2")] == ["end"]
+    assert [(event.event, event.data) for event in ask(context, f"{life}.3")] == [
+        ("reset", "{}"),
+        ("message", "ab"),
+        ("end", '{"state": "cancelled"}'),
+    ]
