@@ -11,6 +11,7 @@ from .._errors import (
     ProducerLost,
     ResumableStreamError,
     StreamCancelled,
+    StreamExpired,
     StreamFailed,
     StreamNotFound,
     StreamRestarted,
@@ -208,6 +209,8 @@ class Body:
                 return self._encoder.reset(self._follower.state.life)
             except StreamNotFound:
                 error = StreamCancelled(error.stream_id)
+            except StreamExpired as another:
+                error = error if has_too_much else another
             except ResumableStreamError as another:
                 error = another
         text: str | None

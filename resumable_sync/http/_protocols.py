@@ -74,11 +74,11 @@ class _AiSdk(_Protocol):
 
     def _event(self, text: str, life: str, offset: int) -> str:
         event = super()._event(text, life, offset)
-        if self._has_begun or not event.endswith("\n\n"):
+        if self._has_begun or (kind := _type_of(event)) is None:
             return event
         self._has_begun = True
         # Only at a `start` part does a client that resumes clear the message that it has.
-        return event if _type_of(event) in ("start", None) else sse({"type": "start"}) + event
+        return event if kind == "start" else sse({"type": "start"}) + event
 
     def _error(self, code: str, message: str) -> str:
         if code == StreamState.CANCELLED:

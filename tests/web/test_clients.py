@@ -101,7 +101,7 @@ def test_the_ai_sdk_does_not_post_a_stopped_answer_again(connect, version):
 
 
 @pytest.mark.parametrize("version", ["ai6", "ai7"])
-@pytest.mark.parametrize("start", [[], [{"type": "start"}]])
+@pytest.mark.parametrize("start", [[], [{"type": "start"}], ["[DONE]"]])
 def test_the_ai_sdk_does_not_double_a_resumed_message(connect, version, start):
     deltas = [{"type": "text-delta", "id": "t", "delta": text} for text in "ab"]
     parts = [*start, {"type": "text-start", "id": "t"}, *deltas, {"type": "text-end", "id": "t"}]

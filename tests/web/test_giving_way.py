@@ -281,3 +281,14 @@ def test_a_client_that_a_killed_worker_had_shown_more_than_was_stored_gets_the_s
         ("message", "ab"),
         ("end", '{"state": "cancelled"}'),
     ]
+
+
+def test_that_client_is_still_told_cancelled_if_the_stored_text_is_gone(connect, server, prefix):
+    context = connect()
+    with context.writer("s") as writer:
+        writer.write("ab")
+        context.cancel("s")
+    life = context.snapshot("s").cursor.partition(".")[0]
+    response = respond(context, {"HTTP_LAST_EVENT_ID": f"{life}.3"}, "s")
+    server.client.delete(f"{prefix}:{{s}}:log")
+    assert b'"cancelled"' in b"".join(response.body)
