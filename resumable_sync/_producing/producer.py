@@ -90,7 +90,7 @@ class Producer:
         feed, link, lock, runtime = self.feed, self.link, self._lock, self._services.runtime
         for chunk in chunks:
             self._yielded_at = now = time.monotonic()
-            if check_due := not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL:
+            if not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL:
                 if getpid() != runtime.pid:
                     return False  # after a fork the lock may be held for ever, so return before taking it
                 runtime.checked_at = now
@@ -116,7 +116,7 @@ class Producer:
                 self._send_later(awaited=link.followed)
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
-            if check_due and abs(now - runtime.paced_at) >= TIME_SLICE:  # last, to pass the chunk on first
+            if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
                 self._services.throttle.after_chunk(self, now, followed=link.followed, may_wait=may_wait)
         return True
 

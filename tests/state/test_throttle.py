@@ -1,9 +1,10 @@
+import math
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
-from resumable_sync._process import throttle
+from resumable_sync._process import runtime, throttle
 
 
 @pytest.fixture
@@ -35,3 +36,13 @@ def test_one_quick_source_is_no_queue(paused):
 )
 def test_nothing_else_is_paused(paused, case):
     assert paused([object() for _ in range(100)], **case) == 0
+
+
+def test_every_chunk_of_a_long_queue_is_seen_however_close_they_come(connect, monkeypatch):
+    seen = []
+    monkeypatch.setattr(runtime.current(), "paced_at", -math.inf)
+    monkeypatch.setattr(
+        throttle.Throttle, "after_chunk", lambda *_, **__: seen.append(1)
+    )  # which never paces
+    connect().run("s", ["a"] * 1000)
+    assert len(seen) == 1000
