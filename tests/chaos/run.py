@@ -238,7 +238,8 @@ class Faults:
         self._evict("state")
 
     def kill_clients(self):
-        self._server.client.client_kill_filter(_type=self._dice.choice(["normal", "pubsub"]))
+        with contextlib.suppress(redis.ConnectionError):  # in a failover, Sentinel kills this client too
+            self._server.client.client_kill_filter(_type=self._dice.choice(["normal", "pubsub"]))
 
     def planned_failover(self):
         with contextlib.suppress(redis.ResponseError):  # the last one is not over
