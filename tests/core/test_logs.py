@@ -114,8 +114,12 @@ def test_a_writer_is_a_text_file(connect):
     assert context.snapshot("s").text == "False utf-8 False True False\na\nb\n"
 
 
-def test_a_snapshot_of_a_running_stream_that_redis_has_forgotten_is_an_error(connect, server, prefix):
-    context = connect()
+def test_a_snapshot_of_a_running_stream_that_redis_has_forgotten_is_an_error(
+    connect, server, prefix, monkeypatch
+):
+    # So that its producer does not find out first, and end the stream as lost.
+    monkeypatch.setattr("resumable_sync._producing.outbox._catch_up", lambda producer: None)
+    context = connect(lease=10**6)
     with context.writer("s") as writer:
         writer.write("kept")
         writer.release()
