@@ -13,7 +13,6 @@ from support.sources import Feeder, never, take
 from support.waiting import background, wait_until
 
 from resumable_sync import StreamExists, StreamNotFound, StreamState, Utf16Offset
-from resumable_sync._process.pacer import Pacer
 
 CHUNKS = ["one ", "two ", "three"]
 
@@ -211,11 +210,12 @@ def test_a_reader_that_looks_for_text_by_itself_is_woken_again_after_a_pause_and
     connect, monkeypatch
 ):
     looks = iter([0.001, 600])
-    monkeypatch.setattr(Pacer, "next_look", lambda self: time.monotonic() + next(looks))
     reader = connect().resumable_stream("s", source := Feeder("a"))
+    monkeypatch.setattr(reader._follower._pacer, "next_look", lambda: time.monotonic() + next(looks))
     assert next(reader) == "a"
     feed = reader._follower.state.feed
-    feed.awaited, rest = False, background(list, reader)
+    feed.awaited = False
+    rest = background(list, reader)
     wait_until(lambda: feed.awaited)
     source.send("b")
     wait_until(lambda: reader._follower.state.offset == 2)

@@ -60,16 +60,14 @@ def test_heartbeats_free_the_threads_of_clients_that_left(server, source):
 
 
 def test_a_quiet_stream_outlasts_nginxs_read_timeout_and_is_not_buffered(server, source):
-    with (
-        site(server, "with_flask", "gevent") as web,
-        nginx(web.base_url.port, read_timeout=2) as (url, _),
-        web.stream("GET", f"{url}/s/{source.id}?start=plain&heartbeat=0.25") as response,
-    ):
-        lines = filter(None, response.iter_lines())
-        assert [next(lines) for _ in range(13)] == [": keep-alive"] * 13  # three seconds
-        for token in "ab":
-            source.send(token)
-            assert next(line for line in lines if line.startswith("data")) == f"data: {token}"
+    with site(server, "with_flask", "gevent") as web, nginx(web.base_url.port, read_timeout=3) as (url, _):
+        assert web.get("/s/unknown").status_code == 404  # the worker's start can outlast nginx's timeout
+        with web.stream("GET", f"{url}/s/{source.id}?start=plain&heartbeat=0.25") as response:
+            lines = filter(None, response.iter_lines())
+            assert [next(lines) for _ in range(17)] == [": keep-alive"] * 17  # four seconds
+            for token in "ab":
+                source.send(token)
+                assert next(line for line in lines if line.startswith("data")) == f"data: {token}"
 
 
 @pytest.mark.parametrize("preload", [[], ["--preload"]], ids=["plain", "preload"])
