@@ -17,7 +17,7 @@ from ._producing.writer import StreamWriter
 from ._redis.backends import Backend
 from ._redis.custom import Publisher, Subscriber
 from ._redis.operations import StreamInfo
-from ._request.surroundings import note_poll, watch_frameworks
+from ._request.surroundings import note_listing, note_poll, watch_frameworks
 from ._states import StreamState
 
 
@@ -196,6 +196,7 @@ class ResumableStreamContext:
         """
         if not isinstance(prefix, str):
             raise TypeError(f"prefix must be a str, not {type(prefix).__name__}")
+        note_listing()
         return engine_of(self).operations.list_streams(prefix)
 
     def check(self) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from os import getpid
 
-from .._errors import BackendUnavailable, ResumableStreamError, StreamExpired
+from .._errors import BackendUnavailable, StreamExpired
 from .._feed import Feed
 from .._process.threads import RETRY_DELAY
 from .._producing.local import LocalFeed
@@ -140,20 +140,22 @@ class Follower:
                 if state.attach_again(page := self._feeds.look_up(self.keys, state.position)):
                     self._join(page)
             elif not state.log_read(self._feeds.store.read(self.keys, state.fetched)):
-                return self._stall(StreamExpired(self.keys.stream_id, "Redis lost part of it"))
-        except BackendUnavailable as error:
-            return self._stall(error)
+                if self._stalled_for_a_lease():
+                    raise StreamExpired(self.keys.stream_id, "Redis lost part of it")
+                return False
+        except BackendUnavailable:
+            if self._stalled_for_a_lease():
+                raise
+            return False
         self._stalled_since = 0.0
         if not self._open:  # closed meanwhile, so that `close` may have missed the new feed
             state.feed.wakeups.discard(self._wakeup)
         return True
 
-    def _stall(self, error: ResumableStreamError) -> bool:
+    def _stalled_for_a_lease(self) -> bool:
         now = time.monotonic()
         self._stalled_since = self._stalled_since or now
-        if now - self._stalled_since >= self._feeds.services.options.lease:
-            raise error
-        return False
+        return now - self._stalled_since >= self._feeds.services.options.lease
 
     def _join(self, page: Page) -> None:
         self.state.feed.wakeups.discard(self._wakeup)

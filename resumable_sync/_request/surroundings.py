@@ -44,6 +44,13 @@ def note_poll(stream: bytes) -> None:
         gate.note_reader(running_view(), waits=False)
 
 
+def note_listing() -> None:
+    """As `note_poll`, for all of the view's streams. Outside a request, a listing is no sign of a wait."""
+    if view := running_view():
+        for gate in list(unopened_gates.values()):
+            gate.note_reader(view, waits=False)
+
+
 def wait_for_withdrawal(stream: bytes) -> None:
     """A transaction that is tried again must not meet the claim of its first try."""
     if (gate := unopened_gates.get(stream)) and gate.opened is False:
@@ -115,8 +122,10 @@ class Surroundings:
                         self.report(error)
                         raise
                 succeeded = True  # only now: some apps commit in a teardown function
-            except Exception:
+            except BaseException as error:
                 logger.exception("%s failed", name)
+                if not isinstance(error, Exception):  # such as Ctrl-C, or gevent's `Timeout`
+                    raise
 
         self.run(work) if enter else work()
         return succeeded

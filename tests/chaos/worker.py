@@ -8,7 +8,6 @@ if sys.argv[1] == "gevent":
     monkey.patch_all()
 
 import contextlib
-import gc
 import json
 import logging
 import os
@@ -209,7 +208,6 @@ while select.select([0], [], []) and (data := os.read(0, 65536)):
 
 deadline = time.monotonic() + 20
 while time.monotonic() < deadline:
-    gc.collect()  # a reader that was dropped after an error is kept by that error's traceback
     stats = context.stats()
     if not (open_jobs or stats.producers or stats.readers or stats.subscriptions):
         break

@@ -89,6 +89,10 @@ def cancelled(ending):
     raise asyncio.CancelledError  # which is no `Exception`
 
 
+passed_on = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+
+
+@passed_on
 @pytest.mark.parametrize(
     ("on_end", "saved"), [(None, None), (bool, True), (lambda _: 1 / 0, False), (cancelled, False)]
 )
@@ -101,6 +105,12 @@ def test_every_reader_and_the_operator_learn_how_the_save_went(here, there, on_e
     assert [end_event(body) for body in bodies] == [expected] * 2
     assert end_event(respond(there, {}, "s").body) == expected
     assert (there.info("s").saved, here.stats().unsaved) == (saved, saved is False)
+
+
+@passed_on
+def test_a_save_that_is_cut_by_more_than_an_exception_is_logged_by_id(connect, caplog):
+    assert list(connect().resumable_stream("s", ["a"], on_end=cancelled)) == ["a"]
+    assert "on_end of stream 's' failed" in caplog.text
 
 
 def test_a_save_that_outlasts_the_readers_wait_is_reported_when_it_returns(connect, save):

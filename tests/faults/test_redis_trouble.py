@@ -1,6 +1,7 @@
 """A Redis that is slow, away, full, read-only or forgetful."""
 
 import contextlib
+import gc
 import logging
 import signal
 import time
@@ -131,6 +132,22 @@ def test_a_producer_here_can_be_cancelled_during_an_outage(connect, proxy):
     until_error(reader, StreamCancelled)
     proxy.mend()
     assert until_error(connect().resume_existing_stream("s"), StreamCancelled)[0] == ["a"]
+
+
+def test_a_reader_that_is_dropped_after_an_outage_is_freed_without_the_collector(connect, proxy, stack):
+    with connect().writer("s") as writer:
+        for _ in range(40):
+            writer.write("a" * 2**17)  # more than one page
+    context = connect(proxy.url, lease=0.5)
+    reader = context.resume_existing_stream("s")
+    gc.disable()
+    stack.callback(gc.enable)
+    proxy.cut()
+    with contextlib.suppress(BackendUnavailable):
+        list(reader)
+    assert context.stats().readers == 1
+    del reader
+    assert context.stats().readers == 0
 
 
 def test_a_reader_gives_up_after_a_lease_and_its_cursor_stays_good(connect, proxy):

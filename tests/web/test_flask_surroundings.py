@@ -252,7 +252,7 @@ def test_a_thread_that_outlives_the_view_and_fails_does_not_touch_its_streams(ap
 
 
 @pytest.mark.parametrize(
-    "how", ["copied context", "context variables", "plain thread", "snapshots", "states"]
+    "how", ["copied context", "context variables", "plain thread", "snapshots", "states", "lists"]
 )
 def test_nothing_that_a_view_does_with_its_own_stream_hangs_it(app, context, how):
     def read():
@@ -265,6 +265,8 @@ def test_nothing_that_a_view_does_with_its_own_stream_hangs_it(app, context, how
             return wait_until(lambda: context.snapshot("s").text)
         if how == "states":
             return wait_until(lambda: context.has_existing_stream("s") == "done") and "a"
+        if how == "lists":
+            return wait_until(lambda: [info.state for info in context.list_streams()] == ["done"]) and "a"
         helpers = {
             "copied context": copy_current_request_context(read),
             "context variables": partial(contextvars.copy_context().run, read),
@@ -280,6 +282,7 @@ def test_neither_a_look_by_the_view_nor_another_requests_reader_starts_its_sourc
     def view():
         context.start("s", never)
         context.snapshot("s")
+        list(context.list_streams())
         assert background(app.test_client().get, "/").result(10).text == ": keep-alive\n" * 3
         abort(403)
 
