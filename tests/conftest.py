@@ -1,4 +1,5 @@
 import contextlib
+import signal
 import uuid
 
 import pytest
@@ -9,6 +10,9 @@ from support.proxy import Proxy
 from support.servers import Server
 
 from resumable_sync import ResumableStreamContext
+
+# A shell's background job ignores Ctrl-C, and so would the servers that the tests press it on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
