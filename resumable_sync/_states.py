@@ -33,12 +33,12 @@ class Phase(StrEnum):
     @property
     def live(self) -> bool:
         """Whether more text can come."""
-        return self in ("pending", "running", "stopping")
+        return self in _LIVE
 
     @property
     def state(self) -> StreamState | None:
         """None if the id is free."""
-        return None if self in ("unknown", "deleted") else _STATES[self]
+        return None if self in _FREE else _STATES[self]
 
     @property
     def as_ending(self) -> StreamState:
@@ -46,6 +46,8 @@ class Phase(StrEnum):
         return _STATES[self]
 
 
+_LIVE = {Phase.PENDING, Phase.RUNNING, Phase.STOPPING}
+_FREE = {Phase.UNKNOWN, Phase.DELETED}
 _STATES: dict[str, StreamState] = {state: state for state in StreamState}
 _STATES |= dict.fromkeys([Phase.STOPPING, Phase.DELETED, Phase.UNREACHABLE], StreamState.CANCELLED)
 _STATES |= dict.fromkeys([Phase.REPLACED, Phase.RECOVERED, Phase.UNKNOWN], StreamState.LOST)

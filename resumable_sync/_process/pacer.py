@@ -62,15 +62,15 @@ class Pacer:
     def _measure(self, now: float) -> None:
         if (window := now - self._window_start) <= 0:  # another thread has just measured
             return
-        rate, streams = self._chunks / window, self._waits / window * self._wait
-        waiting = self._waits / window * (self._wait - self._tick / 2)
+        rate = self._chunks / window
         busy = 0 if rate < _QUIET_RATE else min(rate / _BUSY_RATE, 1)
+        # A stream waits about once in each wait. Rounding to a tick takes half of one off that, on average.
+        streams = self._waits / window * self._wait
+        waiting = self._waits / window * (self._wait - self._tick / 2)  # of those streams, at any moment
         many_threads = self._on_threads and streams >= _ROUND_TRIP_SIZE
-        factor = max(
-            busy * (_THREADS_FACTOR if many_threads and now > self._overloaded_until else 1),
-            (waiting / _CROWD) ** 2,
-        )
-        self._wait = busy and min(_BUSY_WAIT * factor, _LONGEST_WAIT)
+        for_threads = _THREADS_FACTOR if many_threads and now > self._overloaded_until else 1
+        for_a_crowd = (waiting / _CROWD) ** 2
+        self._wait = busy and min(_BUSY_WAIT * max(busy * for_threads, for_a_crowd), _LONGEST_WAIT)
         self._tick = self._wait / (_TICKS_A_WAIT if many_threads or waiting >= _ROUND_TRIP_SIZE else 1)
         self._look_interval = _LOOK_INTERVAL * busy
         self._chunks, self._waits = 0, 0

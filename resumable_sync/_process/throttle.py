@@ -14,8 +14,8 @@ from .threads import UserThreads
 _SAFE_THREADS = 550  # a queue of no more than these clears by itself
 _MOST_AHEAD = 32  # sources that may yield while the scheduler is overdue; any more are paused
 _UNFOLLOWED_SLACK = 0.05  # unfollowed streams are all sent at once, and the queue from that soon clears
-_PROBE_INTERVAL = 0.005
-_OVERLOAD_LASTS = 1
+_PROBE_INTERVAL = 0.005  # the scheduler is kept due about this often, or a queue could grow unseen
+_OVERLOAD_LASTS = 1  # seconds after a pause for which the pacer keeps its waits short
 _PAUSE = 0.15, 0.4  # random between these, so that they do not all come back at once
 
 

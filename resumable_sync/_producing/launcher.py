@@ -60,7 +60,8 @@ class Launcher:
                 surroundings.wait_for_view(self._services.runtime, keys.sentinel)
                 producer.feed.wake()  # a reader that came before the gate must tell it that it waits
             attempt = self._attempt(producer, options, surroundings, replays=recovers)
-            self._services.user_threads.spawn("source", partial(self._run, attempt, source, surroundings))
+            # A partial would deepen the C stack, which a greenlet copies at each switch.
+            self._services.user_threads.spawn("source", lambda: self._run(attempt, source, surroundings))
         except BaseException as error:
             self._outbox.withdraw(producer)
             surroundings.note_withdrawn()
@@ -127,7 +128,7 @@ class Launcher:
             error = None if claim.message is None else PublicError(claim.message)
             ran = surroundings.run(partial(producer.finish, End(claim.ending, error)))
         else:
-            ran = surroundings.run(partial(attempt.drain_and_end, source))
+            ran = surroundings.run(lambda: attempt.drain_and_end(source))
         if not ran:
             self._outbox.withdraw(producer)
             surroundings.note_withdrawn()

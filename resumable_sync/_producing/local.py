@@ -22,7 +22,7 @@ class LocalFeed(Feed):
         )
         self.replaced = claim.replaced  # an earlier life of the id may have shown text
         self._limit = max(limit, length)
-        self._surrogates: SurrogateJoiner | None = None  # until there is a need
+        self._surrogates: SurrogateJoiner | None = None  # only while it holds a chunk
         self.first_chunk_at, self._room_until = 0.0, -1
         for chunk in earlier:
             self.add(chunk, 0, joined=True)
@@ -34,8 +34,7 @@ class LocalFeed(Feed):
     def add(self, chunk: str, needed_from: int, joined: bool = False) -> bool:
         """Returns False if the text would be too long. Text before `needed_from` may be forgotten."""
         if (self._surrogates or (not chunk.isascii() and has_half(chunk))) and not joined:
-            self._surrogates = self._surrogates or SurrogateJoiner()
-            return all(self.add(each, needed_from, joined=True) for each in self._surrogates.push(chunk))
+            return self._add_joined(chunk, needed_from)
         end = self.end + len(chunk)
         if end > self._room_until or len(self.tail) >= SEGMENT_CHUNKS:
             if end > self._limit:
@@ -50,8 +49,7 @@ class LocalFeed(Feed):
 
     def add_held(self, needed_from: int) -> bool:
         """Add the chunk that was held for a character's second half, which will not come now."""
-        held = self._surrogates and self._surrogates.held
-        return not held or self.add(held, needed_from, joined=True)
+        return not self._surrogates or self.add(self._surrogates.held, needed_from, joined=True)
 
     def bytes_from(self, offset: int) -> int:
         """An estimate of the memory that the full segments from there on take."""
@@ -65,6 +63,12 @@ class LocalFeed(Feed):
             else:
                 total += (end - start) * (1 if chunks[-1].isascii() else 3) + len(chunks) * _CHUNK_BYTES
         return total
+
+    def _add_joined(self, chunk: str, needed_from: int) -> bool:
+        joiner = self._surrogates or SurrogateJoiner()
+        ready = joiner.push(chunk)
+        self._surrogates = joiner if joiner.held else None
+        return all(self.add(each, needed_from, joined=True) for each in ready)
 
 
 class Backlogs:
