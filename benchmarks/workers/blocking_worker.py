@@ -7,6 +7,7 @@ if "-gevent" in sys.argv[1]:
 
     monkey.patch_all()
 
+import gc
 import json
 import queue
 import random
@@ -156,5 +157,6 @@ def starter():
     chunks.say(right=sum(right), last_first_ms=(max(first_chunks) - started) * 1e3)
 
 
+gc.collect()  # or the full collection that the imports have made due falls at random into a lap
 {"producer": producer, "follower": follower, "starter": starter}[SPEC["role"]]()
 wait_for_driver()

@@ -10,7 +10,6 @@ _CROWD = 1000  # with more streams than this waiting, batches would take all of 
 _LONGEST_WAIT = 0.25
 _ROUND_TRIP_SIZE = 250  # with more streams than this waiting, producers are spread over several round trips
 _THREADS_FACTOR = 1.9  # and on threads, where a batch costs over twice as much, they wait this much longer
-_LOOK_INTERVAL = 0.07  # see `next_look`
 _TICKS_A_WAIT = 8
 _WINDOW = 0.1  # the rate is measured over this and one wait
 
@@ -72,6 +71,6 @@ class Pacer:
         for_a_crowd = (waiting / _CROWD) ** 2
         self._wait = busy and min(_BUSY_WAIT * max(busy * for_threads, for_a_crowd), _LONGEST_WAIT)
         self._tick = self._wait / (_TICKS_A_WAIT if many_threads or waiting >= _ROUND_TRIP_SIZE else 1)
-        self._look_interval = _LOOK_INTERVAL * busy
+        self._look_interval = _BUSY_WAIT * _THREADS_FACTOR * busy
         self._chunks, self._waits = 0, 0
         self._window_start, self._window_end = now, now + _WINDOW + self._wait

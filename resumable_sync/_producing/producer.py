@@ -38,6 +38,7 @@ _UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and fo
 _CHECK_INTERVAL = 50e-6  # between looks for a fork, which itself takes longer
 _POLLED_WAIT = 0.075  # a poller's text is late by this, and by the time between its polls
 _WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua has it too
+_RENEWALS_A_TURN = 128
 _BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
 _OUTAGE_BYTES = 64 * 2**20  # in an outage it runs on, until the process holds this much
 _NOTHING_TO_SAVE = (Phase.UNREACHABLE, Phase.PENDING, Phase.REPLACED)  # withdrawn, or left to another attempt
@@ -264,7 +265,12 @@ class Producer:
         interval = min(options.lease, terms.idle_timeout or options.lease) / 4
         if not terms.has_inbox:  # it learns of a cancel only by asking
             interval = min(interval, options.watchdog_interval)
-        return next_multiple(now, min(interval, _WATCH_INTERVAL) if terms.unwatched_timeout else interval)
+        if terms.unwatched_timeout:
+            interval = min(interval, _WATCH_INTERVAL)
+        # Renewals share a round trip, but a crowd's take turns, since all other text waits behind them.
+        turns = 1 + self._services.user_threads.count // _RENEWALS_A_TURN
+        shift = interval * (self.keys.slot % turns) / turns
+        return next_multiple(now - shift, interval) + shift
 
     def prepare(self) -> scripts.Runs:
         link, services = self.link, self._services

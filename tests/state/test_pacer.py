@@ -122,4 +122,4 @@ def test_only_a_thread_in_a_busy_process_looks_for_text_by_itself(monkeypatch, o
     process.chat(10, 0.5)
     assert process.pacer.next_look() == 0
     process.chat(200, 0.5)
-    assert process.pacer.next_look() == (process.now + 0.07 if on_threads else 0)
+    assert process.pacer.next_look() == pytest.approx(process.now + 0.0855 if on_threads else 0)
