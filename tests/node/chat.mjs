@@ -1,5 +1,6 @@
 // Drives the AI SDK's own chat and transport against examples/ai_sdk, and prints what the chats hold.
 import { AbstractChat, DefaultChatTransport } from "ai7";
+import { chatState } from "./chat_state.mjs";
 
 const api = `${process.argv[2]}/api/chat`;
 let cookie = "";
@@ -17,14 +18,7 @@ async function flakyFetch(url, init) {
 }
 
 function open(id, messages = []) {
-  const state = {
-    status: "ready",
-    messages,
-    pushMessage: (message) => state.messages.push(message),
-    popMessage: () => state.messages.pop(),
-    replaceMessage: (index, message) => (state.messages[index] = structuredClone(message)),
-    snapshot: structuredClone,
-  };
+  const state = chatState(messages);
   return new (class extends AbstractChat {})({ id, state, transport: new DefaultChatTransport({ api, fetch: flakyFetch }) });
 }
 

@@ -1,5 +1,6 @@
 // Reads one stopped answer with a version of the AI SDK, and prints how often the chat posted.
 import { json } from "node:stream/consumers";
+import { chatState } from "./chat_state.mjs";
 
 const { AbstractChat, DefaultChatTransport, lastAssistantMessageIsCompleteWithToolCalls } = await import(process.argv[2]);
 const { body, recipe } = await json(process.stdin);
@@ -10,13 +11,7 @@ const sendAutomaticallyWhen = new Function(
 
 let posts = 0;
 const fetch = async () => (posts++ ? new Response("", { status: 500 }) : new Response(body));
-const state = {
-  status: "ready",
-  messages: [],
-  pushMessage: (message) => state.messages.push(message),
-  replaceMessage: (index, message) => (state.messages[index] = structuredClone(message)),
-  snapshot: structuredClone,
-};
+const state = chatState();
 const chat = new (class extends AbstractChat {})({ state, sendAutomaticallyWhen, transport: new DefaultChatTransport({ fetch }) });
 await chat.sendMessage({ text: "hi" });
 console.log(JSON.stringify({ posts, status: chat.status }));

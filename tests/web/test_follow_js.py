@@ -149,6 +149,21 @@ def test_many_logs_or_tabs_leave_stop_working(tab, proxy, context, name, tabs, l
     assert [end["state"] for page in pages for end in page.evaluate("ends")] == ["cancelled"] * len(names)
 
 
+def test_the_wait_after_trouble_ends_when_the_network_is_back(tab, context, name):
+    list(context.resumable_stream(name, ["a"]))
+    tab.route(
+        f"**/{name}?*", lambda route: route.fulfill(status=503, headers={"Retry-After": "600"}), times=1
+    )
+    tab.evaluate(
+        """(url) => void follow(url, { onStatus: (status) => (window.last = status) })
+            .then((end) => (window.last = end.state))""",
+        f"/s/{name}",
+    )
+    tab.wait_for_function("window.last === 'reconnecting'")
+    tab.evaluate("dispatchEvent(new Event('online'))")
+    tab.wait_for_function("window.last === 'done'")
+
+
 def test_a_hidden_page_holds_no_response(tab, proxy, context, name):
     def polls():
         return ["poll=1" in each for each in proxy.requests if name in each]
