@@ -60,6 +60,8 @@ class _Text:
                     raise StreamExpired(self._keys.stream_id, "Redis lost part of it")
             elif step is Step.ATTACH or (step is Step.END and state.text_is_gone):
                 raise _Replaced
+            elif step is Step.END and state.fetched < end:
+                raise StreamExpired(self._keys.stream_id, "Redis lost part of it")
             else:
                 break
         return "".join(chunks), state.position

@@ -82,3 +82,8 @@ def divide(number):
     if isinstance(number, str):
         raise {"ignore": Ignore(), "reject": Reject(requeue=False)}[number]
     return 6 // number
+
+
+@app.task(bind=True)
+def starts(self):
+    context.start(self.request.id, ["a"])

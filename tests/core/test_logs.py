@@ -114,17 +114,18 @@ def test_a_writer_is_a_text_file(connect):
     assert context.snapshot("s").text == "False utf-8 False True False\na\nb\n"
 
 
+@pytest.mark.parametrize("producer_knows", [False, True])
 def test_a_snapshot_of_a_running_stream_that_redis_has_forgotten_is_an_error(
-    connect, server, prefix, monkeypatch
+    connect, server, prefix, producer_knows
 ):
-    # So that its producer does not find out first, and end the stream as lost.
-    monkeypatch.setattr("resumable_sync._producing.outbox._catch_up", lambda producer: None)
-    context = connect(lease=10**6)
+    context = connect(lease=1 if producer_knows else 10**6)
     with context.writer("s") as writer:
         writer.write("kept")
         writer.release()
     with context.writer("s", append=True):
         server.client.delete(*server.client.keys(f"{prefix}*"))
+        if producer_knows:
+            wait_until(lambda: server.client.hget(f"{prefix}:{{s}}:state", "state") == "lost")
         assert type(background(context.snapshot, "s").exception(10)) is StreamExpired
 
 

@@ -301,3 +301,10 @@ def test_a_later_step_can_be_followed_at_once_and_fails_with_an_earlier_one(task
         assert reading.result(30) == ["doubling 3" if shape == "chain" else "doubling [3]"]
     else:
         assert type(reading.exception(30)) is StreamFailed
+
+
+@prefork_only
+def test_a_start_in_a_child_that_runs_no_exit_hook_is_not_silent(tasks, tmp_path):
+    with tasks.worker("-Q", queue := uuid.uuid4().hex, "--logfile", log := tmp_path / "log"):
+        tasks.starts.apply_async(queue=queue).get(60)
+        assert "Use run()" in log.read_text()
