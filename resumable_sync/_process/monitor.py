@@ -105,8 +105,12 @@ class Monitor:
                     self._logging = False
                     return
                 handle_record = self._records.popleft()
-            with suppress(Exception):  # a broken handler has nowhere to be reported
-                handle_record()
+            try:
+                with suppress(Exception):  # a broken handler has nowhere to be reported
+                    handle_record()
+            except BaseException:  # such as gevent's `Timeout`, which ends this thread
+                self._spawn_soon(self._hand_to_handlers)
+                raise
 
     def failing(self, worker: object, reason: object) -> None:
         """An outage lasts from the first worker's failure to the last one's recovery."""

@@ -91,6 +91,8 @@ class Attempt:
                 if outcome := self._replay.push(plain_chunk(chunk)):
                     chunks = chain(self._apply(outcome), chunks)
                     break
+            else:  # some iterators, such as gevent's queue, block if they are asked again after their end
+                return True
         return self.producer.add(chunks, may_wait)
 
     def _apply(self, outcome: Outcome) -> list[str]:

@@ -49,7 +49,8 @@ class LocalFeed(Feed):
 
     def add_held(self, needed_from: int) -> bool:
         """Add the chunk that was held for a character's second half, which will not come now."""
-        return not self._surrogates or self.add(self._surrogates.held, needed_from, joined=True)
+        joiner, self._surrogates = self._surrogates, None
+        return not joiner or self.add(joiner.held, needed_from, joined=True)
 
     def bytes_from(self, offset: int) -> int:
         """An estimate of the memory that the full segments from there on take."""

@@ -11,6 +11,7 @@ from support.sources import Feeder, never, take, until_error
 from support.waiting import background, wait_until
 
 from resumable_sync import ProducerLost, StreamCancelled, StreamExists, StreamFailed, current_stream
+from resumable_sync._producing.producer import Producer
 from resumable_sync.http import respond
 
 
@@ -243,6 +244,20 @@ def test_a_stop_between_two_halves_leaves_no_half(connect):
     take(reader, 1)
     context.cancel("s")
     assert until_error(reader, StreamCancelled)[0] == []
+
+
+def test_a_held_half_is_added_once_when_two_threads_close_a_writer(connect, monkeypatch):
+    writer, handle = (context := connect()).writer("s"), Producer.handle
+
+    def close_first(producer, *args):
+        monkeypatch.undo()
+        writer.close()
+        return handle(producer, *args)
+
+    writer.write("a\ud83d")
+    monkeypatch.setattr(Producer, "handle", close_first)
+    writer.close()
+    assert list(context.resume_existing_stream("s")) == ["a\ud83d"]
 
 
 def test_a_half_past_the_size_limit_fails_the_stream(connect):

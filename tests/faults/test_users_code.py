@@ -1,5 +1,6 @@
 """Log handlers and callbacks that block must hold up no stream."""
 
+import asyncio
 import io
 import logging
 import threading
@@ -53,6 +54,23 @@ def test_a_handler_that_hangs_holds_up_no_stream(connect, proxy, add_handler, ha
     wait_until(lambda: context.stats().redis_down)
     proxy.mend()
     assert background(list, connect().resume_existing_stream("s")).result(10) == ["a"]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_handler_that_is_interrupted_costs_only_its_own_record(connect, add_handler):
+    context, seen, handler = connect(), [], logging.Handler()
+
+    def interrupted(record):
+        seen.append(record.args)
+        raise asyncio.CancelledError  # like gevent's `Timeout`, it is no `Exception`
+
+    handler.emit = interrupted
+    handler.addFilter(lambda record: "given up" in record.msg)
+    for name in "ab":
+        context.start(name, Feeder())
+    add_handler(handler)
+    context.close(0)
+    wait_until(lambda: ("a",) in seen and ("b",) in seen)
 
 
 def test_a_futures_callback_that_hangs_holds_up_no_stream(connect, hang):
