@@ -148,7 +148,10 @@ class Engine:
             check_source(source)
         elif not options.on_end:
             raise ValueError("recover needs a make_stream, an on_end or both")
-        if not (recovered := self.launcher.recover(keys, source, options, Surroundings(), after_view=True)):
+        recovered = self.launcher.may_recover and isinstance(
+            self.launcher.start(keys, "recover", source, options, Surroundings(), after_view=True), Producer
+        )
+        if not recovered:
             discard(source)
         return recovered
 

@@ -71,19 +71,6 @@ class Launcher:
         self._announce(producer)
         return producer
 
-    def recover(
-        self,
-        keys: Keys,
-        source: Source | None,
-        options: StreamOptions,
-        surroundings: Surroundings,
-        *,
-        after_view: bool,
-    ) -> bool:
-        return self.may_recover and isinstance(
-            self.start(keys, "recover", source, options, surroundings, after_view=after_view), Producer
-        )
-
     def deliver(self, keys: Keys, options: StreamOptions, *, append: bool) -> Delivery | Phase:
         surroundings, lease = Surroundings(), self._services.options.lease
         terms = Terms(append, options.on_end is not None, options.unwatched_timeout)

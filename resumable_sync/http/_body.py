@@ -126,16 +126,21 @@ class Body:
 
     def _recovered(self, *, lost: bool) -> bool:
         """At the stream's end: whether there is reason to look at it again, which this then does."""
+        if not (recovery := self._recovery):
+            return False
         try:
-            if again := self._recovery and self._recovery.at_end(self._follower, lost=lost):
+            if recovery.at_end(self._follower, lost=lost):
                 self._follow_again(self._follower.state.position)
+                return True
         except (BackendUnavailable, LimitExceeded, StreamRestarted):
             if lost:
                 raise
             return False  # only a save was to be tried, and the ending stands without it
         except ResumableStreamError:  # the stream has gone
             return False
-        return bool(again)
+        if self._reconnects and self._follower.state.unsaved and recovery.save_may_follow:
+            raise BackendUnavailable(self._follower.keys.stream_id, "it is yet to be saved")  # so ask again
+        return False
 
     def _encode(self, chunks: list[str]) -> str:
         state = self._follower.state

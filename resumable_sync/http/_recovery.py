@@ -30,6 +30,7 @@ class Recovery:
     """Made in the view, and then used by whichever thread reads the response."""
 
     def __init__(self, engine: Engine, keys: Keys, source: Source | None, options: StreamOptions) -> None:
+        self.save_may_follow = False  # if the stream reads as unsaved, a later request may find it saved
         self._engine, self._keys, self._source, self._options = engine, keys, source, options
         self._surroundings: Surroundings | None = None
         self._tried_at: tuple[str, int] | None = None
@@ -54,16 +55,24 @@ class Recovery:
         self._tried_at = place
         if self._surroundings:
             self._recover(copy.copy(self._surroundings), lost=lost, after_view=False)
-        elif lost and follower.page and follower.page.phase.live:
-            raise BackendUnavailable(self._keys.stream_id, "it was lost during a poll")
+        elif not follower.page or follower.page.phase.live:  # it has ended during this poll
+            self._leave_to_next_request("it was lost during a poll", lost=lost)
         return bool(self._surroundings)
 
     def _recover(self, surroundings: Surroundings, *, lost: bool, after_view: bool) -> None:
         launcher = self._engine.launcher
-        if lost and not launcher.may_recover:  # the client is to ask again
-            raise BackendUnavailable(self._keys.stream_id, "this worker cannot recover it now")
+        if not launcher.may_recover:
+            return self._leave_to_next_request("this worker cannot recover it now", lost=lost)
         try:
-            launcher.recover(self._keys, self._source, self._options, surroundings, after_view=after_view)
+            claimed = launcher.start(
+                self._keys, "recover", self._source, self._options, surroundings, after_view=after_view
+            )
+            self.save_may_follow = not isinstance(claimed, Phase) or claimed.live
         except (BackendUnavailable, LimitExceeded):
             if lost:  # else only a save was to be tried, and the ending stands without it
                 raise
+
+    def _leave_to_next_request(self, reason: str, *, lost: bool) -> None:
+        if lost:
+            raise BackendUnavailable(self._keys.stream_id, reason)
+        self.save_may_follow = self._options.on_end is not None

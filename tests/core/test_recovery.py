@@ -100,6 +100,23 @@ def test_a_source_that_differs_or_is_done_sooner_replaces_the_text(here, there, 
     assert list(here.resume_existing_stream("s")) == chunks == endings[0].chunks
 
 
+def test_a_source_that_is_done_sooner_is_not_asked_again(connect):
+    leave(context := connect(), "a", "b")
+    (chunks := queue.Queue()).put("a")
+    chunks.put(None)
+
+    class Queued:  # as gevent's queue is: after its end it waits for more
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return chunks.get() or next(iter(()))
+
+    assert context.recover("s", Queued)
+    wait_until(lambda: context.has_existing_stream("s") == "done")
+    assert context.snapshot("s").text == "a"
+
+
 def test_a_replaced_text_can_be_cancelled_from_elsewhere_by_message(connect):
     here, there = (connect(lease=600, watchdog_interval=600) for _ in "12")
     leave(here, "old")
@@ -368,6 +385,53 @@ def test_a_worker_that_is_stopping_recovers_nothing_and_sends_its_client_on(chil
         say([context.recover("s", ["b"]), body[:6], context.has_existing_stream("s")])
     """
     assert child(code).hear() == [False, "retry:", "lost"]
+
+
+@pytest.mark.parametrize("query", ["", "poll=1"])
+@pytest.mark.parametrize("state", ["done", "lost"])
+def test_a_browser_hears_of_the_end_only_after_a_save_that_another_request_began(
+    connect, stack, state, query
+):
+    here, there, environ = connect(), connect(), {**BROWSER, "QUERY_STRING": query}
+    stack.callback((may_return := threading.Event()).set)
+    options = {"recover": True, "on_end": lambda ending: may_return.wait()}
+    here.start("s", ["a"] if state == "done" else handing_over("a"), on_end=lambda ending: 1 / 0)
+    wait_for_end(here)
+    respond(here, environ, "s", **options).body.close()
+    assert shown(respond(there, environ, "s", **options).body) == ["a"]
+    may_return.set()
+    wait_for_end(here)
+    assert shown(respond(there, environ, "s", **options).body) == ["a", {"state": state}]
+
+
+def test_a_browser_waits_for_another_requests_save_no_longer_than_a_lease(connect, stack):
+    here, there = connect(lease=2), connect(lease=2)
+    stack.callback((over := threading.Event()).set)
+    leave(here, "a", on_end=lambda ending: 1 / 0)
+    assert here.recover("s", on_end=lambda ending: over.wait())
+    unsaved = ["a", {"state": "lost", "saved": False}]
+    wait_until(lambda: shown(respond(there, BROWSER, "s", recover=True, on_end=bool).body) == unsaved)
+
+
+@pytest.mark.parametrize(("environ", "last"), [(BROWSER, []), ({}, [{"state": "cancelled", "saved": False}])])
+def test_a_worker_that_is_stopping_sends_a_browser_on_to_have_a_stop_saved(
+    connect, monkeypatch, environ, last
+):
+    here, endings, may_return = connect(), queue.Queue(), threading.Event()
+
+    def save(ending):
+        endings.put(ending.state)
+        may_return.wait(30)
+
+    body = respond(here, environ, "s", handing_over("a"), recover=True, on_end=save).body
+    assert endings.get(timeout=10) == "lost"
+    monkeypatch.setattr(type(engine_of(here).launcher), "may_recover", False)
+    assert connect().cancel("s")
+    may_return.set()
+    assert shown(body) == ["a", *last]
+    monkeypatch.undo()
+    assert shown(respond(connect(), {}, "s", recover=True, on_end=save).body)[1]["state"] == "cancelled"
+    assert endings.get(timeout=10) == "cancelled"
 
 
 def test_a_cancel_during_a_replay_keeps_the_stored_text(connect):

@@ -23,7 +23,8 @@ local function written(tries)
   return table.concat(values, ',')
 end
 
--- Returns 'source' to run it again, 'save' to call only `on_end`, or nothing; and the tries, with this one counted.
+-- Returns 'source' to run it again, 'save' to call only `on_end`, 'wait' if another caller has begun that within
+-- a lease, or nothing; and the tries, with this one counted.
 local function plan_recovery(s, log, has_source, has_on_end)
   local ended = s.phase == 'lost' or s.phase == 'done' or s.phase == 'failed' or s.phase == 'cancelled'
   if not ended or s.state == 'pending' or (s.on_end ~= '' and not has_on_end)
@@ -41,7 +42,7 @@ local function plan_recovery(s, log, has_source, has_on_end)
     return 'source', {attempt = t.attempt + 1, deaths = t.deaths, hand_overs = t.hand_overs, by = 'recovery'}
   end
   if s.owned and not s.expired then -- its `on_end` is running
-    return nil
+    return t.saves > 0 and now() < t.save_at - SAVE_PAUSES[t.saves] + LEASE and 'wait'
   end
   local never_told = s.phase == 'lost' and not tracks_saving(s) and (s.on_end == '' or s.expired)
   if has_on_end and (unsaved(s, s.phase) or never_told) and SAVE_PAUSES[t.saves + 1] and t.save_at <= now() then
