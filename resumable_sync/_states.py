@@ -26,7 +26,7 @@ class Phase(StrEnum):
     LOST = "lost"
     DELETED = "deleted"
     REPLACED = "replaced"  # another life has begun
-    RECOVERED = "recovered"  # as REPLACED, told only to an owner: another attempt carries on its work
+    RECOVERED = "recovered"  # told only to an owner or a claim: another attempt carries on the work
     UNKNOWN = "unknown"
     UNREACHABLE = "unreachable"  # never stored: Redis gave no answer or a claim was withdrawn, so try again
 

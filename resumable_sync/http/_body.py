@@ -138,7 +138,13 @@ class Body:
             return False  # only a save was to be tried, and the ending stands without it
         except ResumableStreamError:  # the stream has gone
             return False
-        if self._reconnects and self._follower.state.unsaved and recovery.save_may_follow:
+        would_repeat = self._render and self._encoder.held_back  # the events before that have had no id
+        if (
+            self._reconnects
+            and self._follower.state.unsaved
+            and recovery.save_may_follow
+            and not would_repeat
+        ):
             raise BackendUnavailable(self._follower.keys.stream_id, "it is yet to be saved")  # so ask again
         return False
 

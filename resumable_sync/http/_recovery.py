@@ -55,24 +55,22 @@ class Recovery:
         self._tried_at = place
         if self._surroundings:
             self._recover(copy.copy(self._surroundings), lost=lost, after_view=False)
-        elif not follower.page or follower.page.phase.live:  # it has ended during this poll
-            self._leave_to_next_request("it was lost during a poll", lost=lost)
+        elif lost and follower.page and follower.page.phase.live:
+            raise BackendUnavailable(self._keys.stream_id, "it was lost during a poll")
         return bool(self._surroundings)
 
     def _recover(self, surroundings: Surroundings, *, lost: bool, after_view: bool) -> None:
-        launcher = self._engine.launcher
-        if not launcher.may_recover:
-            return self._leave_to_next_request("this worker cannot recover it now", lost=lost)
-        try:
-            claimed = launcher.start(
-                self._keys, "recover", self._source, self._options, surroundings, after_view=after_view
-            )
-            self.save_may_follow = not isinstance(claimed, Phase) or claimed.live
-        except (BackendUnavailable, LimitExceeded):
-            if lost:  # else only a save was to be tried, and the ending stands without it
-                raise
-
-    def _leave_to_next_request(self, reason: str, *, lost: bool) -> None:
-        if lost:
-            raise BackendUnavailable(self._keys.stream_id, reason)
-        self.save_may_follow = self._options.on_end is not None
+        launcher, self.save_may_follow = self._engine.launcher, False
+        if launcher.may_recover:
+            try:
+                claimed = launcher.start(
+                    self._keys, "recover", self._source, self._options, surroundings, after_view=after_view
+                )
+                self.save_may_follow = not isinstance(claimed, Phase) or claimed is Phase.RECOVERED
+            except (BackendUnavailable, LimitExceeded):
+                if lost:  # else only a save was to be tried, and the ending stands without it
+                    raise
+        elif lost:  # the client is to ask again
+            raise BackendUnavailable(self._keys.stream_id, "this worker cannot recover it now")
+        elif self._options.on_end:  # another worker can take over from one that stops, but not in an outage
+            self.save_may_follow = not self._engine.store.client.just_back

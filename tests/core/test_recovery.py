@@ -21,6 +21,7 @@ from resumable_sync import (
     current_stream,
 )
 from resumable_sync._context import engine_of
+from resumable_sync._process import shutdown
 from resumable_sync._process.throttle import Throttle
 from resumable_sync.http import respond
 
@@ -404,6 +405,26 @@ def test_a_browser_hears_of_the_end_only_after_a_save_that_another_request_began
     assert shown(respond(there, environ, "s", **options).body) == ["a", {"state": state}]
 
 
+@pytest.mark.parametrize("query", ["", "poll=1"])
+def test_a_browser_hears_of_an_unsaved_end_while_redis_is_away(connect, proxy, query):
+    context, options = connect(proxy.url), {"recover": True, "on_end": lambda ending: 1 / 0}
+    reader = context.resumable_stream("s", source := Feeder("a"), on_end=options["on_end"])
+    proxy.cut()
+    source.end()
+    assert list(reader) == ["a"]
+    body = respond(context, {**BROWSER, "QUERY_STRING": query}, "s", **options).body
+    assert shown(body) == ["a", {"state": "done", "saved": False}]
+
+
+def test_a_browser_that_got_rendered_events_without_an_id_is_not_sent_back(connect, stack):
+    here, there = connect(), connect()
+    stack.callback((over := threading.Event()).set)
+    leave(here, "data: a\n\ndata: b", on_end=lambda ending: 1 / 0)
+    assert here.recover("s", on_end=lambda ending: over.wait())
+    body = respond(there, BROWSER, "s", format="framed", render=str, recover=True, on_end=bool).body
+    assert shown(body) == ["a", {"state": "lost", "saved": False}]
+
+
 def test_a_browser_waits_for_another_requests_save_no_longer_than_a_lease(connect, stack):
     here, there = connect(lease=2), connect(lease=2)
     stack.callback((over := threading.Event()).set)
@@ -425,7 +446,7 @@ def test_a_worker_that_is_stopping_sends_a_browser_on_to_have_a_stop_saved(
 
     body = respond(here, environ, "s", handing_over("a"), recover=True, on_end=save).body
     assert endings.get(timeout=10) == "lost"
-    monkeypatch.setattr(type(engine_of(here).launcher), "may_recover", False)
+    monkeypatch.setattr(shutdown, "stopping", lambda: True)
     assert connect().cancel("s")
     may_return.set()
     assert shown(body) == ["a", *last]

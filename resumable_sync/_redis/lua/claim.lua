@@ -85,7 +85,7 @@ return each_stream(9, function(sentinel, log, mode, token, life, inbox, span, wa
   elseif mode == 'recover' then
     local plan, counted = plan_recovery(s, log, flags:find('s'), flags:find('e'))
     if plan == 'wait' then
-      return 'running'
+      return 'recovered'
     elseif plan ~= 'source' then
       return plan and claim_to_save(sentinel, log, s, token, inbox, counted) or s.phase
     end
