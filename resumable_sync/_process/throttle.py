@@ -13,7 +13,6 @@ from .threads import UserThreads
 
 _SAFE_THREADS = 550  # a queue of no more than these clears by itself
 _MOST_AHEAD = 32  # sources that may yield while the scheduler is overdue; any more are paused
-_UNFOLLOWED_SLACK = 0.05  # unfollowed streams are all sent at once, and the queue from that soon clears
 _PROBE_INTERVAL = 0.005  # the scheduler is kept due about this often, or a queue could grow unseen
 _OVERLOAD_LASTS = 1  # seconds after a pause for which the pacer keeps its waits short
 _PAUSE = 0.15, 0.4  # random between these, so that they do not all come back at once
@@ -31,13 +30,13 @@ class Throttle:
         self._ahead: set[int] = set()
         self._ahead_of = 0.0
 
-    def after_chunk(self, source: object, now: float, *, followed: bool, may_wait: bool) -> None:
+    def after_chunk(self, source: object, now: float, *, may_wait: bool) -> None:
         """To be called for each chunk that comes a time slice or more after `runtime.paced_at`."""
         runtime, due_at = self._threads.runtime, self._scheduler.due_at
         if not (may_wait and runtime.parallel and self._threads.count > _SAFE_THREADS):
             return runtime.pace(now)
-        if now < due_at + (0 if followed else _UNFOLLOWED_SLACK):
-            if followed and due_at > now + 2 * _PROBE_INTERVAL:
+        if now < due_at:
+            if due_at > now + 2 * _PROBE_INTERVAL:
                 self._scheduler.call_at(now + _PROBE_INTERVAL, _probe)
             return runtime.pace(now)
         # The scheduler's thread is in the queue too, so the sources that get ahead of it show how long it is.

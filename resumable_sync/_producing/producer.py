@@ -38,7 +38,7 @@ _UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and fo
 _CHECK_INTERVAL = 50e-6  # between looks for a fork, which itself takes longer
 _POLLED_WAIT = 0.075  # a poller's text is late by this, and by the time between its polls
 _WATCH_INTERVAL = 0.75  # between renewals that look for readers; append.lua has it too
-_RENEWALS_A_TURN = 128
+_STREAMS_A_TURN = 128
 _BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
 _OUTAGE_BYTES = 64 * 2**20  # in an outage it runs on, until the process holds this much
 _NOTHING_TO_SAVE = (Phase.UNREACHABLE, Phase.PENDING, Phase.REPLACED)  # withdrawn, or left to another attempt
@@ -118,7 +118,7 @@ class Producer:
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
             if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
-                self._services.throttle.after_chunk(self, now, followed=link.followed, may_wait=may_wait)
+                self._services.throttle.after_chunk(self, now, may_wait=may_wait)
         return True
 
     def replace_text(self) -> None:
@@ -265,12 +265,7 @@ class Producer:
         interval = min(options.lease, terms.idle_timeout or options.lease) / 4
         if not terms.has_inbox:  # it learns of a cancel only by asking
             interval = min(interval, options.watchdog_interval)
-        if terms.unwatched_timeout:
-            interval = min(interval, _WATCH_INTERVAL)
-        # Renewals share a round trip, but a crowd's take turns, since all other text waits behind them.
-        turns = 1 + self._services.user_threads.count // _RENEWALS_A_TURN
-        shift = interval * (self.keys.slot % turns) / turns
-        return next_multiple(now - shift, interval) + shift
+        return self._next_turn(now, min(interval, _WATCH_INTERVAL) if terms.unwatched_timeout else interval)
 
     def prepare(self) -> scripts.Runs:
         link, services = self.link, self._services
@@ -338,7 +333,16 @@ class Producer:
             wait = services.options.batch_interval or (
                 _POLLED_WAIT if self.link.polled else self._unfollowed_wait()
             )
-            services.scheduler.call_at(next_multiple(time.monotonic(), wait), self.send)
+            services.scheduler.call_at(self._next_turn(time.monotonic(), wait), self.send)
+
+    def _next_turn(self, now: float, interval: float) -> float:
+        """A time within `interval`. Streams share it, and so a round trip, but a crowd takes turns.
+
+        While a turn is sent, the sources that yield queue up, and a long queue of threads may never clear.
+        """
+        turns = 1 + self._services.user_threads.count // _STREAMS_A_TURN
+        shift = interval * (self.keys.slot % turns) / turns
+        return next_multiple(now - shift, interval) + shift
 
     def _unfollowed_wait(self) -> float:
         return min(_UNFOLLOWED_WAIT, self._services.options.lease / 8)

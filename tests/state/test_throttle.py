@@ -11,12 +11,12 @@ from resumable_sync._process import runtime, throttle
 def paused(monkeypatch):
     """Lets each source yield once, and returns how many were paused."""
 
-    def paused(sources, *, threads=900, overdue=True, parallel=True, may_wait=True, followed=True):
+    def paused(sources, *, threads=900, overdue=True, parallel=True, may_wait=True):
         monkeypatch.setattr(throttle, "time", clock := Mock())
         running = SimpleNamespace(count=threads, runtime=Mock(parallel=parallel))
         limiter = throttle.Throttle(running, Mock(due_at=1.99 if overdue else 3), Mock())
         for source in sources:
-            limiter.after_chunk(source, 2, followed=followed, may_wait=may_wait)
+            limiter.after_chunk(source, 2, may_wait=may_wait)
         return clock.sleep.call_count
 
     return paused
@@ -32,7 +32,7 @@ def test_one_quick_source_is_no_queue(paused):
 
 @pytest.mark.parametrize(
     "case",
-    [{"threads": 500}, {"overdue": False}, {"parallel": False}, {"may_wait": False}, {"followed": False}],
+    [{"threads": 500}, {"overdue": False}, {"parallel": False}, {"may_wait": False}],
 )
 def test_nothing_else_is_paused(paused, case):
     assert paused([object() for _ in range(100)], **case) == 0
