@@ -84,6 +84,7 @@ class Outbox:
             services.scheduler.call_at(producer.next_renewal(time.monotonic()), producer.keep_alive)
         except BaseException:
             self.withdrawals.add(keys, owner.encode())
+            self.withdrawals.send(keys.stream_id)  # the client may ask another worker at once
             raise
         finally:
             with self._lock:

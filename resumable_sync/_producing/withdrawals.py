@@ -24,7 +24,13 @@ class Withdrawals:
         options, now = self._services.options, time.monotonic()
         if len(self._waiting) < options.max_producers:
             self._waiting[Change(owner, ANY_HEAD, b"unreachable")] = keys, now + options.retention
-            self._services.scheduler.call_at(now + _RETRY_INTERVAL, self._send_all)
+            self._services.scheduler.call_at(now + _RETRY_INTERVAL, self._retry)
+
+    def send(self, stream_id: str | None = None) -> None:
+        """Send this id's withdrawals, or all, without waiting for Redis."""
+        for change, (keys, _) in list(self._waiting.items()):
+            if stream_id in (keys.stream_id, None):
+                self._store.client.submit(Request(APPEND, keys, change, partial(self._answered, change)))
 
     def send_and_wait(self, stream_id: str) -> Phase:
         """Send this id's withdrawals. Returns REPLACED if an earlier stream is back, else UNREACHABLE."""
@@ -35,12 +41,11 @@ class Withdrawals:
         return Phase.REPLACED if answer == b"replaced" else Phase.UNREACHABLE
 
     def close(self) -> None:
-        self._services.scheduler.cancel(self._send_all)
-        self._send_all()
+        self._services.scheduler.cancel(self._retry)
+        self.send()
 
-    def _send_all(self) -> float | None:
-        for change, (keys, _) in list(self._waiting.items()):
-            self._store.client.submit(Request(APPEND, keys, change, partial(self._answered, change)))
+    def _retry(self) -> float | None:
+        self.send()
         return time.monotonic() + _RETRY_INTERVAL if self._waiting else None
 
     def _answered(self, change: Change, answer: object) -> None:

@@ -26,7 +26,9 @@ from resumable_sync._following.feeds import Feeds
 from resumable_sync._following.remote import RemoteFeed
 from resumable_sync._following.watchdog import Watchdog
 from resumable_sync._process.threads import ThreadGroup
+from resumable_sync._producing import withdrawals
 from resumable_sync._producing.outbox import Outbox
+from resumable_sync._redis.store import Store
 from resumable_sync.http import respond
 
 
@@ -307,6 +309,21 @@ def test_a_claim_that_timed_out_does_not_spoil_its_id(connect, own_server, metho
     own_server.process.send_signal(signal.SIGCONT)
     wait_until(lambda: context.has_existing_stream("s") is None)
     assert list(getattr(context, method)("s", ["a"])) == ["a"]
+
+
+def test_a_start_that_is_interrupted_frees_its_id_without_waiting_for_a_retry(connect, monkeypatch):
+    context, other, real = connect(lease=60), connect(), Store.claim
+
+    def claim(*args):
+        real(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(withdrawals, "_RETRY_INTERVAL", 60)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Store, "claim", claim)
+        context.start("s", never)
+    wait_until(lambda: other.has_existing_stream("s") is None, 10)
+    assert list(other.create_new_resumable_stream("s", ["a"])) == ["a"]
 
 
 def test_a_reader_of_replaced_text_waits_out_an_outage_without_spinning(connect, proxy, server, prefix):
