@@ -39,7 +39,7 @@ class Follower:
         self._pacer = feeds.services.pacer
         self._runtime = feeds.services.runtime
         self._wakeup = self._runtime.wakeup()
-        self._stalled_since = 0.0
+        self._stalled_since = self._failed_at = 0.0
         self._look_at = 0.0  # if not 0, new text does not wake it before then
         self.has_ended = False
         if feed:
@@ -135,6 +135,8 @@ class Follower:
         """Returns False if it has to be tried again in a moment, and raises after a `lease` of that."""
         state = self.state
         self._runtime.check_thread()
+        if self._stalled_since:  # the time for which nobody has pulled does not count
+            self._stalled_since += max(time.monotonic() - self._failed_at - RETRY_DELAY, 0)
         try:
             if step is Step.ATTACH:
                 if state.attach_again(page := self._feeds.look_up(self.keys, state.position)):
@@ -153,7 +155,7 @@ class Follower:
         return True
 
     def _stalled_for_a_lease(self) -> bool:
-        now = time.monotonic()
+        self._failed_at = now = time.monotonic()
         self._stalled_since = self._stalled_since or now
         return now - self._stalled_since >= self._feeds.services.options.lease
 

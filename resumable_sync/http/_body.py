@@ -126,7 +126,7 @@ class Body:
 
     def _recovered(self, *, lost: bool) -> bool:
         """At the stream's end: whether there is reason to look at it again, which this then does."""
-        if not (recovery := self._recovery):
+        if not (recovery := self._recovery) or not (lost or self._follower.state.unsaved):
             return False
         try:
             if recovery.at_end(self._follower, lost=lost):
@@ -138,14 +138,8 @@ class Body:
             return False  # only a save was to be tried, and the ending stands without it
         except ResumableStreamError:  # the stream has gone
             return False
-        would_repeat = self._render and self._encoder.held_back  # the events before that have had no id
-        if (
-            self._reconnects
-            and self._follower.state.unsaved
-            and recovery.save_may_follow
-            and not would_repeat
-        ):
-            raise BackendUnavailable(self._follower.keys.stream_id, "it is yet to be saved")  # so ask again
+        if self._reconnects and not self._encoder.would_repeat and recovery.may_get_further(lost=lost):
+            raise BackendUnavailable(self._follower.keys.stream_id, "its end may change")  # so ask again
         return False
 
     def _encode(self, chunks: list[str]) -> str:

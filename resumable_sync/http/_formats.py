@@ -56,6 +56,9 @@ class Encoder:
     has_lines = True  # it can start at any line
     names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
+    would_repeat = (
+        False  # the last event that was sent had no id, so a client that came back would get it again
+    )
 
     def __init__(self, start: str) -> None:
         """`start` is the cursor at which the response begins."""
@@ -145,6 +148,8 @@ class FramedEncoder(Encoder):
             return ""
         text, self._without_id = "".join(self._without_id), []
         events, blank_line, comments = text.rpartition("\n\n")
+        if blank_line:
+            self.would_repeat = not whole
         return f"{events}\n{self._id_line(life, end)}\n{comments}" if whole and blank_line else text
 
     def end(self, end: End, life: str, offset: int) -> str | None:

@@ -30,10 +30,10 @@ class Recovery:
     """Made in the view, and then used by whichever thread reads the response."""
 
     def __init__(self, engine: Engine, keys: Keys, source: Source | None, options: StreamOptions) -> None:
-        self.save_may_follow = False  # if the stream reads as unsaved, a later request may find it saved
         self._engine, self._keys, self._source, self._options = engine, keys, source, options
         self._surroundings: Surroundings | None = None
         self._tried_at: tuple[str, int] | None = None
+        self._is_final = False  # the last try found nothing to do, or did all that was left
 
     def at_start(self, follower: Follower) -> bool:
         """Returns whether the stream needed it, and so must be looked up again."""
@@ -50,27 +50,32 @@ class Recovery:
     def at_end(self, follower: Follower, *, lost: bool) -> bool:
         """As `at_start`. Whether this call or another has taken the stream on, the next look will tell."""
         place = follower.state.life, follower.state.offset
-        if place == self._tried_at or not (lost or follower.state.unsaved):
+        if not self._surroundings or place == self._tried_at:
             return False
         self._tried_at = place
-        if self._surroundings:
-            self._recover(copy.copy(self._surroundings), lost=lost, after_view=False)
-        elif lost and follower.page and follower.page.phase.live:
-            raise BackendUnavailable(self._keys.stream_id, "it was lost during a poll")
-        return bool(self._surroundings)
+        self._recover(copy.copy(self._surroundings), lost=lost, after_view=False)
+        return True
+
+    def may_get_further(self, *, lost: bool) -> bool:
+        """Whether another request may find it recovered or saved. A save is not awaited in an outage."""
+        return not self._is_final and (lost or not self._engine.store.client.just_back)
 
     def _recover(self, surroundings: Surroundings, *, lost: bool, after_view: bool) -> None:
-        launcher, self.save_may_follow = self._engine.launcher, False
-        if launcher.may_recover:
-            try:
-                claimed = launcher.start(
-                    self._keys, "recover", self._source, self._options, surroundings, after_view=after_view
-                )
-                self.save_may_follow = not isinstance(claimed, Phase) or claimed is Phase.RECOVERED
-            except (BackendUnavailable, LimitExceeded):
-                if lost:  # else only a save was to be tried, and the ending stands without it
-                    raise
-        elif lost:  # the client is to ask again
-            raise BackendUnavailable(self._keys.stream_id, "this worker cannot recover it now")
-        elif self._options.on_end:  # another worker can take over from one that stops, but not in an outage
-            self.save_may_follow = not self._engine.store.client.just_back
+        launcher, self._is_final = self._engine.launcher, False
+        if not launcher.may_recover:
+            if lost:  # the client is to ask again
+                raise BackendUnavailable(self._keys.stream_id, "this worker cannot recover it now")
+            return
+        try:
+            claimed = launcher.start(
+                self._keys, "recover", self._source, self._options, surroundings, after_view=after_view
+            )
+        except (BackendUnavailable, LimitExceeded):
+            if lost:
+                raise
+            self._is_final = True  # only a save was to be tried, and the ending stands without it
+            return
+        if isinstance(claimed, Phase):  # another caller's claim may be withdrawn, so it is never final
+            self._is_final = not (claimed.live or claimed is Phase.RECOVERED)
+        else:
+            self._is_final = claimed.claim.ending is not None

@@ -23,9 +23,11 @@ from resumable_sync import (
 from resumable_sync._context import engine_of
 from resumable_sync._process import shutdown
 from resumable_sync._process.throttle import Throttle
+from resumable_sync._producing.launcher import Launcher
 from resumable_sync.http import respond
 
 BROWSER = {"REQUEST_METHOD": "GET", "HTTP_ACCEPT": "text/event-stream"}
+POLL = {**BROWSER, "QUERY_STRING": "poll=1"}
 
 
 def handing_over(*chunks):
@@ -416,10 +418,11 @@ def test_a_browser_hears_of_an_unsaved_end_while_redis_is_away(connect, proxy, q
     assert shown(body) == ["a", {"state": "done", "saved": False}]
 
 
-def test_a_browser_that_got_rendered_events_without_an_id_is_not_sent_back(connect, stack):
+@pytest.mark.parametrize("chunks", [["data: a\n\ndata: b"], ["data: a\n\n: pi", "ng\n\n"]])
+def test_a_browser_that_got_rendered_events_without_an_id_is_not_sent_back(connect, stack, chunks):
     here, there = connect(), connect()
     stack.callback((over := threading.Event()).set)
-    leave(here, "data: a\n\ndata: b", on_end=lambda ending: 1 / 0)
+    leave(here, *chunks, on_end=lambda ending: 1 / 0)
     assert here.recover("s", on_end=lambda ending: over.wait())
     body = respond(there, BROWSER, "s", format="framed", render=str, recover=True, on_end=bool).body
     assert shown(body) == ["a", {"state": "lost", "saved": False}]
@@ -453,6 +456,70 @@ def test_a_worker_that_is_stopping_sends_a_browser_on_to_have_a_stop_saved(
     monkeypatch.undo()
     assert shown(respond(connect(), {}, "s", recover=True, on_end=save).body)[1]["state"] == "cancelled"
     assert endings.get(timeout=10) == "cancelled"
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_a_poll_whose_own_source_hands_over_at_once_is_not_told_lost(connect, recovers):
+    context = connect(wait_until=lambda ended: ended.result(10))
+    if recovers:
+        leave(context, "a")
+    body = respond(context, POLL, "s", handing_over("a"), recover=handing_over("a")).body
+    wait_for_end(context)
+    assert shown(body) == ["a"]
+
+
+@pytest.mark.parametrize("starts", [False, True])
+def test_a_save_that_fails_during_a_poll_is_tried_again_by_the_next(connect, starts):
+    context, source, divisors = connect(), Feeder("a"), iter([0, 1])
+    options = {"recover": True, "on_end": lambda ending: 1 / next(divisors)}
+    if not starts:
+        context.start("s", source, on_end=options["on_end"])
+    body = respond(context, POLL, "s", source if starts else None, **options).body
+    source.end()
+    wait_for_end(context)
+    assert shown(body) == ["a"]
+    respond(context, POLL, "s", **options).body.close()
+    assert wait_for_end(context).saved
+
+
+def test_a_poll_is_not_told_lost_when_the_recovery_in_its_way_is_withdrawn(connect, monkeypatch):
+    here, there, app = connect(), connect(), flask.Flask(__name__)
+    launcher, answers = engine_of(here).launcher, []
+    leave(there, "a")
+    wait_for_end(there)
+
+    def start_during_a_view_that_fails(*args, **options):
+        @app.get("/")
+        def view():
+            assert there.recover("s", never)
+            answers.append(Launcher.start(launcher, *args, **options))
+            flask.abort(500)
+
+        background(lambda: app.test_client().get("/").close()).result(10)
+        wait_until(lambda: here.has_existing_stream("s") == "lost")
+        return answers[0]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(launcher, "start", start_during_a_view_that_fails)
+        assert shown(respond(here, POLL, "s", recover=never).body) == ["a"]
+    assert shown(respond(here, BROWSER, "s", recover=lambda: ["a", "b"]).body) == [
+        "a",
+        "b",
+        {"state": "done"},
+    ]
+
+
+def test_a_browser_is_not_sent_back_for_its_own_save_that_was_withdrawn(connect):
+    context, app, bodies = connect(), flask.Flask(__name__), []
+    context.run("s", ["a"], on_end=lambda ending: 1 / 0)
+
+    @app.get("/")
+    def view():
+        bodies.append(respond(context, POLL, "s", recover=True, on_end=bool).body)
+        flask.abort(500)
+
+    app.test_client().get("/").close()
+    assert shown(*bodies) == ["a", {"state": "done", "saved": False}]
 
 
 def test_a_cancel_during_a_replay_keeps_the_stored_text(connect):

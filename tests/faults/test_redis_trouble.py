@@ -10,7 +10,7 @@ import pytest
 from support.processes import free_port
 from support.servers import Server
 from support.sources import Feeder, never, take, until_error
-from support.waiting import background, wait_until
+from support.waiting import background, wait_on_redis_clock, wait_until
 
 from resumable_sync import (
     BackendUnavailable,
@@ -324,6 +324,18 @@ def test_a_start_that_is_interrupted_frees_its_id_without_waiting_for_a_retry(co
         context.start("s", never)
     wait_until(lambda: other.has_existing_stream("s") is None, 10)
     assert list(other.create_new_resumable_stream("s", ["a"])) == ["a"]
+
+
+def test_the_time_in_which_a_response_is_not_read_counts_as_no_outage(connect, proxy):
+    connect().run("s", ["x" * 1000] * 400)
+    body, beat = respond(connect(proxy.url, lease=3), {}, "s", heartbeat=0.05).body, b": keep-alive\n"
+    text = next(body)
+    proxy.cut()
+    text += b"".join(iter(body.__next__, beat))
+    wait_on_redis_clock(connect(), 3)
+    assert next(body) == beat
+    proxy.mend()
+    assert (text + b"".join(body)).count(b"x" * 1000) == 400
 
 
 def test_a_reader_of_replaced_text_waits_out_an_outage_without_spinning(connect, proxy, server, prefix):
