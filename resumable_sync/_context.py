@@ -215,7 +215,7 @@ class ResumableStreamContext:
         """
         patience = self._options.shutdown_timeout if timeout is None else seconds("timeout", timeout, least=0)
         deadline = time.monotonic() + patience
-        for runtime, engine in list(self._engines.items()):
+        for runtime, engine in dict(self._engines).items():
             if runtime.alive:
                 engine.close(deadline - time.monotonic())
         self._backend.close()

@@ -117,7 +117,7 @@ class Feed:
 
     def wake(self) -> None:
         self.awaited, self.woken_at = False, time.monotonic()
-        for wakeup in tuple(self.wakeups):
+        for wakeup in list(self.wakeups):
             wakeup.set()
 
     def wake_soon(self, pacer: Pacer, last_time: float) -> None:

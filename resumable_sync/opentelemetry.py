@@ -10,6 +10,7 @@ from opentelemetry import metrics, trace
 
 from ._context import ResumableStreamContext, observe
 from ._process.monitor import Report
+from ._process.runtime import live_keys
 
 __all__ = ["instrument"]
 
@@ -91,6 +92,6 @@ def _same(one: metrics.MeterProvider | None, other: metrics.MeterProvider | None
 
 
 def _read(provider: metrics.MeterProvider | None, name: str, options: object) -> list[metrics.Observation]:
-    contexts = [context for context, its_own in list(_providers.items()) if _same(provider, its_own)]
+    contexts = [context for context in live_keys(_providers) if _same(provider, _providers[context])]
     total = sum(getattr(context.stats(), name) for context in contexts)
     return [metrics.Observation(min(total, 1) if name == "redis_down" else total)]

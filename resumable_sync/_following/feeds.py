@@ -108,7 +108,7 @@ class Feeds:
             pass  # not ours, or from a later release; the log has all that matters
 
     def on_subscribed(self, channel: bytes) -> None:
-        for feed in tuple(self.by_channel.get(channel, ())):
+        for feed in list(self.by_channel.get(channel, ())):
             feed.subscribed_in = self.store.client.generation
             self._watchdog.check(feed)
 

@@ -10,7 +10,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 TIME_SLICE = 0.002
 _GREENLETS_ONLY = (
@@ -18,6 +19,8 @@ _GREENLETS_ONLY = (
     " async source's"
 )
 _parked: list[object] = []
+
+Key = TypeVar("Key")
 
 
 def short_lock() -> _thread.RLock:
@@ -27,6 +30,11 @@ def short_lock() -> _thread.RLock:
     patching, and far cheaper than gevent's. It is re-entrant, so a finalizer cannot deadlock on it.
     """
     return _thread.RLock()
+
+
+def live_keys(mapping: WeakKeyDictionary[Key, Any]) -> list[Key]:
+    """Iterating a weak collection raises if another thread adds to it meanwhile. This does not."""
+    return [key for reference in mapping.keyrefs() if (key := reference()) is not None]
 
 
 class Wakeup(Protocol):
@@ -256,7 +264,7 @@ class Condition:
 
     def notify(self) -> None:
         if self._wakeups:
-            for wakeup in tuple(self._wakeups):
+            for wakeup in list(self._wakeups):
                 wakeup.set()
 
     def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:

@@ -42,12 +42,12 @@ class _Process:
 
     def __init__(self) -> None:
         self.runtime = runtime.current()
-        self.engines: weakref.WeakSet[Finishing] = weakref.WeakSet()
         self.stopping = self.got_term = False
         self.killed_at = math.inf
 
 
 _process: _Process | None = None
+_engines: weakref.WeakKeyDictionary[Finishing, None] = weakref.WeakKeyDictionary()
 _impatient = False
 _earlier_handler: Any = signal.SIG_DFL
 
@@ -55,10 +55,9 @@ _earlier_handler: Any = signal.SIG_DFL
 def watch(engine: Finishing) -> None:
     global _process
     if not _process or _process.runtime is not runtime.current():
-        earlier, _process = _process, _Process()
-        _process.engines |= earlier.engines if earlier else set()
+        _process = _Process()
         _hook_exit()
-    _process.engines.add(engine)
+    _engines[engine] = None
 
 
 def stopping() -> bool:
@@ -116,7 +115,7 @@ def _on_term(number: int, frame: FrameType | None) -> None:
         _earlier_handler(number, frame)
     elif signal.getsignal(number) is not _on_term:
         pass  # a later handler has called ours, and decides itself whether the process ends
-    elif process and not second_time and any(engine.has_producers() for engine in list(process.engines)):
+    elif process and not second_time and any(each.has_producers() for each in runtime.live_keys(_engines)):
         if not exiting:
             process.runtime.spawn("shutdown", _finish_and_die)  # the main thread may have to serve readers
     else:
@@ -189,7 +188,7 @@ def _hook_uvicorn(server_class: Any) -> None:
             be_impatient()
         if worker := servers.gunicorn_worker():
             _expect_kill(worker.cfg.graceful_timeout)
-        timeouts = [0 if _impatient else engine.shutdown_timeout for engine in list(_process.engines)]
+        timeouts = [0 if _impatient else engine.shutdown_timeout for engine in runtime.live_keys(_engines)]
         timeout = min(max(timeouts, default=0), time_left() - SOURCES_MARGIN)
         responses = asyncio.ensure_future(shutdown(server, *args, **kwargs))
         await asyncio.gather(
@@ -230,5 +229,5 @@ def _finish(since: float | None = None, *, final: bool = True, killed_in: float 
         _expect_kill(worker.cfg.timeout - 1)
     if uwsgi := sys.modules.get("uwsgi"):
         _expect_kill(float(uwsgi.opt.get("worker-reload-mercy", _UWSGI_MERCY)) - 1)
-    for engine in list(_process.engines):
+    for engine in runtime.live_keys(_engines):
         engine.finish_at_exit(since, patient, final=final or not patient)

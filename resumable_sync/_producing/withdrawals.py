@@ -28,14 +28,14 @@ class Withdrawals:
 
     def send(self, stream_id: str | None = None) -> None:
         """Send this id's withdrawals, or all, without waiting for Redis."""
-        for change, (keys, _) in list(self._waiting.items()):
+        for change, (keys, _) in dict(self._waiting).items():
             if stream_id in (keys.stream_id, None):
                 self._store.client.submit(Request(APPEND, keys, change, partial(self._answered, change)))
 
     def send_and_wait(self, stream_id: str) -> Phase:
         """Send this id's withdrawals. Returns REPLACED if an earlier stream is back, else UNREACHABLE."""
         answer = None
-        for change, (keys, _) in list(self._waiting.items()):
+        for change, (keys, _) in dict(self._waiting).items():
             if keys.stream_id == stream_id:
                 self._answered(change, answer := self._store.call(APPEND, keys, *change))
         return Phase.REPLACED if answer == b"replaced" else Phase.UNREACHABLE

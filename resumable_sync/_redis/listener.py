@@ -151,7 +151,7 @@ class _Subscriber:
 
     def _place(self, channels: set[bytes]) -> None:
         with self._writing:  # so that they go in one write
-            for channel in tuple(channels):
+            for channel in list(channels):
                 self._listener.place(channel)
         self.flush()
 

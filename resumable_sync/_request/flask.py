@@ -109,7 +109,7 @@ class _Flask:
 
 def _shareable(g: object, unless_it_has: tuple[str, ...]) -> dict[str, Any]:
     values = {}
-    for name, value in list(vars(g).items()):
+    for name, value in dict(vars(g)).items():
         # The class is asked, since asking a lazy proxy would make it load.
         if hasattr(type(value), "_sa_class_manager") and value._sa_instance_state.session:
             # An SQLAlchemy object would load its attributes through the view's session. A copy is detached.
