@@ -78,11 +78,11 @@ class Feed:
 
     def start_segment(self, needed_from: int) -> None:
         """Begin a segment, and forget old ones that end before `needed_from`."""
-        tail: list[str] = []
-        segments: tuple[tuple[int, Chunks], ...] = (*self.segments, (self.end, tail))
+        end, tail = self.end, list[str]()
+        segments: tuple[tuple[int, Chunks], ...] = (*self.segments, (end, tail))
         stale = max(
             len(segments) - WINDOW_SEGMENTS,
-            bisect_right(segments, self.end - WINDOW_SEGMENTS * BATCH_CHARACTERS, key=_start),
+            bisect_right(segments, end - WINDOW_SEGMENTS * BATCH_CHARACTERS, key=_start),
         )
         spare = bisect_right(segments, needed_from, key=_start) - 1
         if not self.keeps_all:
@@ -91,8 +91,8 @@ class Feed:
             start, chunks = segments[old]
             segments = (*segments[:old], (start, _packed(chunks)), *segments[old + 1 :])
         self.logged = max(self.logged, segments[0][0])
-        self.segments, self.tail = segments, tail
-        self.full_at = self.end + BATCH_CHARACTERS
+        if self.end == end:  # else a finalizer or a signal handler has added text meanwhile
+            self.segments, self.tail, self.full_at = segments, tail, end + BATCH_CHARACTERS
 
     def skip_to(self, offset: int) -> None:
         """Carry on at `offset`, and leave what lies before it to the log."""

@@ -61,9 +61,14 @@ class Feeds:
                 return page
         return Page(Phase.RUNNING, producer.feed.life, replaced=producer.feed.replaced)
 
-    def join(self, keys: Keys, page: Page, wakeup: Wakeup, *, subscribe: bool) -> Feed:
-        """The feed that goes on from this page. It sets `wakeup` when it changes."""
-        producer = self.local_producer(keys.stream_id)
+    def join(
+        self, keys: Keys, page: Page, earlier: Producer | None, wakeup: Wakeup, *, subscribe: bool
+    ) -> Feed:
+        """The feed that goes on from this page. It sets `wakeup` when it changes.
+
+        `earlier` was the local producer before the page was read. If it has ended since, it knows more.
+        """
+        producer = self.local_producer(keys.stream_id) or earlier
         if producer and producer.feed.life == page.life and page.phase is not Phase.PENDING:
             producer.feed.wakeups.add(wakeup)
             return producer.feed

@@ -8,6 +8,7 @@ from .._errors import BackendUnavailable, StreamExpired
 from .._feed import Feed
 from .._process.threads import RETRY_DELAY
 from .._producing.local import LocalFeed
+from .._producing.producer import Producer
 from .._redis.keys import Keys
 from .._redis.store import Page
 from .._request.surroundings import running_view
@@ -46,9 +47,9 @@ class Follower:
             feed.wakeups.add(self._wakeup)
             self.state.use(feed)
         else:
-            page = feeds.look_up(keys, position, poll=poll)
+            producer, page = feeds.local_producer(keys.stream_id), feeds.look_up(keys, position, poll=poll)
             self.state.attach(page)
-            self._join(page)
+            self._join(page, producer)
             self.page = page._replace(batches=())
         self._view = running_view()  # a response is read after its view has returned
         feeds.readers.add(self._wakeup)
@@ -136,11 +137,14 @@ class Follower:
         state = self.state
         self._runtime.check_thread()
         if self._stalled_since:  # the time for which nobody has pulled does not count
-            self._stalled_since += max(time.monotonic() - self._failed_at - RETRY_DELAY, 0)
+            now = time.monotonic()
+            self._stalled_since += max(now - self._failed_at - RETRY_DELAY, 0)
+            self._failed_at = now
         try:
             if step is Step.ATTACH:
+                producer = self._feeds.local_producer(self.keys.stream_id)
                 if state.attach_again(page := self._feeds.look_up(self.keys, state.position)):
-                    self._join(page)
+                    self._join(page, producer)
             elif not state.log_read(self._feeds.store.read(self.keys, state.fetched)):
                 if self._stalled_for_a_lease():
                     raise StreamExpired(self.keys.stream_id, "Redis lost part of it")
@@ -159,6 +163,6 @@ class Follower:
         self._stalled_since = self._stalled_since or now
         return now - self._stalled_since >= self._feeds.services.options.lease
 
-    def _join(self, page: Page) -> None:
+    def _join(self, page: Page, producer: Producer | None) -> None:
         self.state.feed.wakeups.discard(self._wakeup)
-        self.state.use(self._feeds.join(self.keys, page, self._wakeup, subscribe=self._subscribes))
+        self.state.use(self._feeds.join(self.keys, page, producer, self._wakeup, subscribe=self._subscribes))

@@ -191,9 +191,8 @@ class ReaderState:
         return error
 
     def let_go(self) -> None:
-        """Free the text."""
+        """Free the feed. Another thread may be in `next`, so the page that it has taken in stays."""
         self.feed, self._cursor = _NO_FEED, _NO_CURSOR
-        self._unread, self._ready, self._parts = [], [], []
 
     def _take_batch(self) -> None:
         _, start, end, kind, body = batches.parse(self._unread.pop())

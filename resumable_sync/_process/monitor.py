@@ -145,6 +145,11 @@ class Monitor:
 _deferring: ContextVar[Monitor | None] = ContextVar("resumable_sync.deferring", default=None)
 
 
+def on_shared_thread() -> bool:
+    """No code of users' is called there, but the garbage collector can run their finalizers anywhere."""
+    return _deferring.get() is not None
+
+
 @cache
 def _wrap_loggers() -> None:
     """redis-py, a credential provider or a user's own client may log on a thread that renews leases.

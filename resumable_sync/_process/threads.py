@@ -35,10 +35,11 @@ class ThreadGroup:
                 self._jobs.discard(ticket)
                 self._finished.notify()
 
-        self._jobs.add(ticket := object())
+        ticket = object()
         try:
+            self._jobs.add(ticket)
             self.runtime.spawn(name, job, shared=shared)
-        except RuntimeError:  # out of threads
+        except BaseException:  # out of threads, or interrupted
             self._jobs.discard(ticket)
             raise
 
@@ -117,14 +118,25 @@ class Worker:
         """
         if self._woken and self.running:
             return True
-        with self._lock:
-            start, self.running, self._woken = not self.running, True, True
-        if not start:
+        ticket: list[bool] = []  # holds an item while it falls to this call to start the thread
+        try:
+            with self._lock:
+                ticket += () if self.running else (True,)
+                self.running = self._woken = True
+            return self._start_or_wake(ticket, or_work_here)
+        except BaseException:  # Ctrl-C or a time limit may have come before the thread was started, or after
+            self._start_or_wake(ticket, or_work_here=False)
+            raise
+
+    def _start_or_wake(self, ticket: list[bool], or_work_here: bool) -> bool:
+        if not ticket:
             self._wakeup.set()
             return True
         try:
-            self._threads.spawn(self._name, self._run)
+            self._threads.spawn(self._name, lambda: self._run() if _take(ticket) else None)
         except RuntimeError:
+            if not _take(ticket):
+                return True
             if or_work_here:
                 self._run(may_wait=False)
             else:
@@ -148,3 +160,11 @@ class Worker:
                         return
             elif deadline and not self._woken and self._threads.runtime.alive:
                 self._wakeup.wait_until(deadline)
+
+
+def _take(ticket: list[bool]) -> bool:
+    """True for only one caller."""
+    try:
+        return ticket.pop()
+    except IndexError:
+        return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import partial
 
 from .._options import blocking_function
 from .._process import shutdown
@@ -24,6 +24,7 @@ class CurrentStream:
         read_earlier: Callable[[], str] = str,
     ) -> None:
         self._read_earlier = read_earlier
+        self._earlier_text: str | None = None
         self._threads = services.user_threads
         self._producer = producer
         self._surroundings = surroundings
@@ -43,10 +44,12 @@ class CurrentStream:
         """1, and one more for each recovery, retry or new start."""
         return self._producer.claim.attempt
 
-    @cached_property
+    @property
     def earlier_text(self) -> str:
         """The text that earlier attempts have left, or `""`."""
-        return self._read_earlier()
+        if self._earlier_text is None:  # on Python 3.11, `cached_property` has one lock for all instances
+            self._earlier_text = self._read_earlier()
+        return self._earlier_text
 
     @property
     def draining(self) -> bool:

@@ -23,7 +23,7 @@ _ROOM_POLL = 0.002
 
 Add = Callable[[tuple[str], bool], bool]  # as `Producer.add`
 
-_loops: dict[Runtime, list[asyncio.AbstractEventLoop]] = {}  # a list is empty while its loop starts
+_loops: dict[Runtime, list[asyncio.AbstractEventLoop | OSError]] = {}  # empty while a loop starts
 _lock = short_lock()
 
 
@@ -106,19 +106,27 @@ def _loop(runtime: Runtime) -> asyncio.AbstractEventLoop:
     started = Condition(runtime)
 
     def run() -> None:
+        try:
+            loop = asyncio.new_event_loop()
+        except OSError as error:  # out of file descriptors, so let the next source try again
+            with _lock:
+                del _loops[runtime]
+            return made.append(error)
         runtime.event_loop_thread = runtime.native_thread()
-        made.append(loop := asyncio.new_event_loop())
         asyncio.set_event_loop(loop)
+        made.append(loop)
         started.notify()
         while True:
             with suppress(SystemExit, KeyboardInterrupt):  # from a task that a source has started
                 loop.run_forever()
 
     with _lock:
+        made = _loops.get(runtime, [])
         if runtime not in _loops:
-            made = list[asyncio.AbstractEventLoop]()
             runtime.spawn_native("event-loop", run)
             _loops[runtime] = made
-    while not started.wait_for(lambda: _loops[runtime], 0.01):
+    while not started.wait_for(lambda: made, 0.01):
         pass
-    return _loops[runtime][0]
+    if isinstance(made[0], OSError):
+        raise made[0]
+    return made[0]

@@ -35,15 +35,19 @@ class LocalFeed(Feed):
         """Returns False if the text would be too long. Text before `needed_from` may be forgotten."""
         if (self._surrogates or (not chunk.isascii() and has_half(chunk))) and not joined:
             return self._add_joined(chunk, needed_from)
-        end = self.end + len(chunk)
-        if end > self._room_until or len(self.tail) >= SEGMENT_CHUNKS:
-            if end > self._limit:
-                return False
-            if self.tail:
+        size = len(chunk)
+        # A finalizer or a signal handler can add a chunk, or raise, at any call. So no call comes between the
+        # last check and the two lines that add this one.
+        while len(self.tail) >= SEGMENT_CHUNKS or self.end + size > self._room_until:
+            self.first_chunk_at = self.first_chunk_at or time.monotonic()
+            if self.tail and self.end + size <= self._limit:
                 self.start_segment(needed_from)
             self._room_until = min(self.full_at, self._limit)
-            self.first_chunk_at = self.first_chunk_at or time.monotonic()
-        self.end = end  # first: a signal handler can run after the call below, but not before it
+            if self.end + size > self._limit:
+                return False
+            if not self.tail:
+                break
+        self.end += size
         self.tail.append(chunk)
         return True
 

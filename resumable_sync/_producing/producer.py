@@ -7,6 +7,7 @@ from os import getpid
 from typing import Any
 
 from .._errors import LimitExceeded, message_of
+from .._process.monitor import on_shared_thread
 from .._process.runtime import TIME_SLICE, Condition, short_lock
 from .._process.scheduler import next_multiple
 from .._process.services import Services
@@ -85,6 +86,11 @@ class Producer:
         if not self.claim.terms.has_on_end or not life.end or life.end.phase in _NOTHING_TO_SAVE:
             return False
         return not isinstance(life, Storing | Settled) or life.saved is not life.end.phase.as_ending
+
+    @property
+    def blocks_sender(self) -> bool:
+        """Whether the caller must not wait: it is a finalizer or a signal handler inside our own code."""
+        return on_shared_thread() or self._lock._is_owned()  # type: ignore[attr-defined]
 
     def add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
@@ -181,8 +187,10 @@ class Producer:
     def handle(self, event: Event, detail: object = None) -> bool:
         """Take one step in the life, and do what that calls for. Returns whether the state has changed."""
         with self._lock:
-            old = self.life
-            life, effects = step(old, event, detail, time.monotonic())
+            old = None
+            while old is not self.life:  # a writer's finalizer may take a step in the middle of this one
+                old = self.life
+                life, effects = step(old, event, detail, time.monotonic())
             self.life = life
             callbacks: list[Callable[[], object]] = []
             for effect in effects:
@@ -275,7 +283,10 @@ class Producer:
             if not link.has_work:
                 return ()
             self._send_arranged &= link.state is not SENDING
-            self.script, runs, chunks = link.next_changes(self.life, always_publish=always_publish)
+            life = self.life
+            self.script, runs, chunks = link.next_changes(life, always_publish=always_publish)
+            if self.life is not life:  # a writer's finalizer has ended it meanwhile
+                link.mark_due()
         if link.followed:
             services.pacer.count(chunks)
         return runs
@@ -354,7 +365,7 @@ class Producer:
             self.link.drop_unsent()  # it was kept only for slow readers here, and memory is now short
         if not self.link.failing_since:
             self.send()
-        while may_wait and not self._changed.wait_for(self.has_room, 0.25):
+        while may_wait and not self.blocks_sender and not self._changed.wait_for(self.has_room, 0.25):
             pass
 
     def _note_backlog(self) -> int:

@@ -102,6 +102,8 @@ class StreamWriter(io.TextIOBase):
         if not self._services.runtime.alive:
             return
         ended_now = self._producer.finish(End(Phase.DONE if error is None else Phase.FAILED, error))
+        if kind is GeneratorExit:  # the garbage collector may be closing it, in a thread that holds any lock
+            return
         if ended_now or self._phase in (Phase.CANCELLED, Phase.FAILED):
             self._wait()
 
@@ -114,9 +116,9 @@ class StreamWriter(io.TextIOBase):
         return end.phase if (end := self._producer.life.end) else None
 
     def _wait(self) -> None:
-        if self._services.runtime.alive and not self._producer.wait_until_settled(
-            self._services.options.lease
-        ):
+        if not self._services.runtime.alive or self._producer.blocks_sender:
+            return
+        if not self._producer.wait_until_settled(self._services.options.lease):
             stream_id = self._producer.keys.stream_id
             logger.warning("The end of stream %r is not stored yet; retrying in the background", stream_id)
 

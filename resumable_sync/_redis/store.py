@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 from redis.crc import key_slot
 
 from .._errors import BackendUnavailable
+from .._process.monitor import on_shared_thread
 from .._process.runtime import Wakeup
 from .._process.services import Services
 from .._states import Phase
@@ -252,6 +253,10 @@ class Store:
         return [self._wait_for(*call, began) for call in calls]
 
     def _submit(self, script: Script, keys: Keys, args: tuple[bytes, ...]) -> tuple[Request, Wakeup]:
+        if on_shared_thread():
+            raise BackendUnavailable(
+                keys.stream_id, "a finalizer on one of the library's threads cannot wait"
+            )
         wakeup = self._runtime.wakeup()
         self.client.submit(request := Request(script, keys, args, lambda answer: wakeup.set()))
         return request, wakeup

@@ -58,7 +58,8 @@ class Recovery:
 
     def may_get_further(self, *, lost: bool) -> bool:
         """Whether another request may find it recovered or saved. A save is not awaited in an outage."""
-        return not self._is_final and (lost or not self._engine.store.client.just_back)
+        can_save = self._options.on_end is not None and not self._engine.store.client.just_back
+        return not self._is_final and (lost or can_save)
 
     def _recover(self, surroundings: Surroundings, *, lost: bool, after_view: bool) -> None:
         launcher, self._is_final = self._engine.launcher, False

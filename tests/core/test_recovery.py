@@ -21,9 +21,11 @@ from resumable_sync import (
     current_stream,
 )
 from resumable_sync._context import engine_of
+from resumable_sync._following.feeds import Feeds
 from resumable_sync._process import shutdown
 from resumable_sync._process.throttle import Throttle
 from resumable_sync._producing.launcher import Launcher
+from resumable_sync._redis.store import Store
 from resumable_sync.http import respond
 
 BROWSER = {"REQUEST_METHOD": "GET", "HTTP_ACCEPT": "text/event-stream"}
@@ -520,6 +522,50 @@ def test_a_browser_is_not_sent_back_for_its_own_save_that_was_withdrawn(connect)
 
     app.test_client().get("/").close()
     assert shown(*bodies) == ["a", {"state": "done", "saved": False}]
+
+
+def test_a_poll_hears_that_its_own_save_has_worked_however_soon_that_ends(connect, monkeypatch):
+    context, may_return, real = connect(), threading.Event(), Feeds.look_up
+    context.run("s", ["a"], on_end=lambda ending: 1 / 0)
+
+    def look_up(*args, **options):
+        page = real(*args, **options)
+        if context.stats().producers:
+            may_return.set()
+            wait_until(lambda: not context.stats().producers)
+        return page
+
+    monkeypatch.setattr(Feeds, "look_up", look_up)
+    body = respond(context, POLL, "s", recover=True, on_end=lambda ending: may_return.wait(10)).body
+    assert {"state": "done", "saved": False} not in shown(body)
+    assert context.info("s").saved
+
+
+def test_a_route_with_no_on_end_sends_no_browser_back_for_a_save(connect, monkeypatch):
+    context = connect()
+    context.run("s", ["a"], on_end=lambda ending: 1 / 0)
+    monkeypatch.setattr(shutdown, "stopping", lambda: True)
+    assert shown(respond(context, BROWSER, "s", recover=never).body) == [
+        "a",
+        {"state": "done", "saved": False},
+    ]
+
+
+def test_a_slow_read_of_one_earlier_text_holds_up_no_other(connect, monkeypatch, stack):
+    context, reading = connect(), threading.Event()
+    stack.callback((over := threading.Event()).set)
+
+    def read_chunks(store, keys, length):
+        if keys.stream_id == "slow":
+            reading.set()
+            over.wait()
+        return []
+
+    monkeypatch.setattr(Store, "read_chunks", read_chunks)
+    background(context.run, "slow", lambda: [current_stream().earlier_text])
+    assert reading.wait(10)
+    reader = context.resumable_stream("s", lambda: [current_stream().earlier_text, "a"])
+    assert background(list, reader).result(10) == ["a"]
 
 
 def test_a_cancel_during_a_replay_keeps_the_stored_text(connect):

@@ -144,3 +144,22 @@ def test_an_async_source_that_would_wait_for_a_stream_is_refused_and_stops_no_ot
     """
     error, chunk = child(code, mode).hear()
     assert ("a plain generator" in error, chunk) == (True, "b")
+
+
+def test_the_event_loop_is_made_again_after_it_could_not_be(child, mode):
+    code = """
+        import asyncio
+
+        async def source():
+            yield "a"
+
+        def no_files():
+            asyncio.new_event_loop = real
+            raise OSError("Too many open files")
+
+        context, real, asyncio.new_event_loop = connect(), asyncio.new_event_loop, no_files
+        context.start("first", source)
+        while context.stats().producers: time.sleep(0.01)
+        say([context.info("first").error, *context.resumable_stream("second", source)])
+    """
+    assert child(code, mode).hear() == ["OSError", "a"]

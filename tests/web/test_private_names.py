@@ -5,9 +5,17 @@ import threading
 
 import sqlalchemy.orm
 
+from resumable_sync._process.runtime import short_lock
+
 
 def test_threading_has_its_early_exit_hook():
     assert list(inspect.signature(threading._register_atexit).parameters)[:1] == ["func"]
+
+
+def test_a_lock_tells_whether_the_caller_holds_it():
+    with (lock := short_lock()):
+        assert lock._is_owned()
+    assert not lock._is_owned()
 
 
 def test_sqlalchemy_marks_its_classes_and_objects():

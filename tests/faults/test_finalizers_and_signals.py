@@ -1,0 +1,163 @@
+"""A finalizer or a signal handler can run in the middle of the library's code, and call it or raise."""
+
+import itertools
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from support.sources import until_error
+from support.waiting import background, wait_until
+
+import resumable_sync
+from resumable_sync import BackendUnavailable, ProducerLost
+from resumable_sync._context import engine_of
+from resumable_sync._producing import producer
+from resumable_sync._producing.life import Event
+
+SOURCE = str(Path(resumable_sync.__file__).parent)
+
+
+def interruptions():
+    """For each point at which Python could interrupt the library: a new id, and a block that does so."""
+    reached = True
+
+    @contextmanager
+    def interrupted_by(handler):
+        def profile(frame, event, _):
+            nonlocal reached
+            ours = frame.f_code.co_filename.startswith(SOURCE) and threading.get_ident() == caller
+            if ours and event in ("call", "c_return"):
+                reached = next(points) >= wanted
+                if reached:
+                    sys.setprofile(None)
+                    handler()
+
+        points, caller = itertools.count(), threading.get_ident()  # greenlets share one profile function
+        sys.setprofile(profile)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    for wanted in itertools.count():
+        if not reached:
+            assert wanted > 3
+            return
+        reached = False
+        yield f"s{wanted}", interrupted_by
+
+
+@pytest.mark.parametrize("outer", [5, 5000, 50_000])
+@pytest.mark.parametrize("inner", [5, 5000, 50_000])
+def test_a_write_in_the_middle_of_another_loses_no_text(connect, outer, inner):
+    here, there = connect(), connect()
+    for name, interrupted_by in interruptions():
+        written = ["a" * 30_000, "b" * outer, "end"]
+        with here.writer(name) as writer:
+
+            def write(writer=writer, written=written):
+                written.append("c" * writer.write("c" * inner))
+
+            writer.write(written[0])
+            with interrupted_by(write):
+                writer.write(written[1])
+            writer.write(written[2])
+        assert writer.offset == len("".join(written))
+        assert sorted(there.resume_existing_stream(name)) == sorted(written)
+
+
+def test_such_a_write_does_not_wait_for_the_sender_that_it_holds_up(connect, monkeypatch):
+    monkeypatch.setattr(producer, "_BACKLOG_BYTES", 0)
+
+    def write(writer):
+        with writer._producer._lock:
+            return [writer.write("x" * 50_000) for _ in range(2)]
+
+    with connect().writer("s") as writer:
+        assert background(write, writer).result(10) == [50_000] * 2
+
+
+def test_a_writer_that_is_dropped_in_the_middle_of_a_step_ends_its_stream(connect):
+    here = connect(lease=600)
+    for name, interrupted_by in interruptions():
+        writers = [here.writer(name)]
+        its_producer = writers[0]._producer
+        with interrupted_by(writers.clear):
+            its_producer.handle(Event.REDIS_FAILED)
+        writers.clear()
+        assert its_producer.life.end
+        until_error(here.resume_existing_stream(name), ProducerLost)
+
+
+def test_an_ending_that_comes_in_the_middle_of_a_send_is_sent_next(connect, monkeypatch):
+    here, there, real = connect(lease=10**6), connect(), producer.Link._next_chunks
+    monkeypatch.setattr(producer.Producer, "renew", lambda _: None)  # which would send it too, later
+    monkeypatch.setattr(producer.Link, "note_follower", lambda _: None)
+    writers = [here.writer("s")]
+    monkeypatch.setattr(producer.Link, "_next_chunks", lambda *args: writers.clear() or real(*args))
+    writers[0].write("a")
+    wait_until(lambda: there.has_existing_stream("s") == "lost")
+
+
+@pytest.mark.parametrize("call", ["close", "cancel"])
+def test_a_finalizer_on_the_senders_thread_does_not_wait_for_that_thread(connect, call):
+    context, errors = connect(lease=600, redis_timeout=60), []
+    writer, engine = context.writer("s"), engine_of(context)
+
+    def finalizer(answer):
+        try:
+            writer.close() if call == "close" else context.cancel("other")
+        except BackendUnavailable as error:
+            errors.append(str(error))
+
+    engine.store.follow(engine.keys("s"), finalizer)
+    state = background(context.has_existing_stream, "other")
+    assert state.result(10) is None
+    wait_until(lambda: writer.closed or errors)
+    assert ["finalizer" in error for error in errors] == [True] * (call == "cancel")
+    background(writer.close).result(10)
+    wait_until(lambda: context.has_existing_stream("s") == "done")
+
+
+def test_a_generator_that_is_closed_does_not_wait_for_its_writers_end(connect, proxy):
+    """The collector may close it in a thread that holds a lock which the sender needs."""
+    context = connect(proxy.url, lease=600)
+
+    def job():
+        with context.writer("s"):
+            yield
+
+    next(steps := job())
+    proxy.cut()
+    background(steps.close).result(10)
+    proxy.mend()
+    wait_until(lambda: connect().has_existing_stream("s") == "failed")
+
+
+class Interrupt(BaseException):
+    pass
+
+
+def interrupt():
+    raise Interrupt
+
+
+def test_a_context_works_after_its_first_call_was_interrupted(connect):
+    for name, interrupted_by in interruptions():
+        engine_of(context := connect())
+        with suppress(Interrupt), interrupted_by(interrupt):
+            context.has_existing_stream(name)
+        assert background(context.has_existing_stream, name).result(5) is None
+        context.close(0)
+
+
+def test_a_reader_that_is_closed_in_the_middle_of_a_read_gives_no_wrong_text(connect):
+    context, text = connect(), ["a", "b" * 70_000, "c"]
+    context.run("s", text)
+    for _, interrupted_by in interruptions():
+        reader = context.resume_existing_stream("s")
+        with interrupted_by(reader.close):
+            got = list(reader)
+        assert got == text[: len(got)]
