@@ -29,7 +29,9 @@ class Saves:
 
     def submit(self, call: Call) -> None:
         self._waiting.append(call)
-        self.start_more()
+        # Beside calls that compute, each wait for the lock would cost the sender a turn at the interpreter.
+        if len(self._running) < self._services.options.max_on_end_calls:
+            self.start_more()
 
     def start_more(self) -> None:
         """A call that has run for a lease no longer counts, so that calls which hang do not stop the rest."""
