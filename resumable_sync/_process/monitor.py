@@ -1,6 +1,7 @@
 """What an operator sees: counters, and the log."""
 
 import logging
+import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -72,6 +73,11 @@ class Monitor:
     def redis_down(self) -> bool:
         return bool(self._failing)
 
+    @property
+    def on_shared_thread(self) -> bool:
+        """Whether the caller is on one of this context's own threads, as a user's finalizer can be."""
+        return _shared_thread.get(None) == (self, threading.get_ident())
+
     def count(self, name: str) -> None:
         with self._lock:
             self.counters[name] += 1
@@ -88,6 +94,7 @@ class Monitor:
     def deferring_logs(self, work: Callable[[], object]) -> None:
         """Call `work`. Records that any logger gets in this thread are handled in a callback thread."""
         _deferring.set(self)
+        _shared_thread.set((self, threading.get_ident()))  # on some builds a new thread inherits the variable
         work()
 
     def defer(self, handle_record: Callable[[], object]) -> None:
@@ -143,11 +150,7 @@ class Monitor:
 
 
 _deferring: ContextVar[Monitor | None] = ContextVar("resumable_sync.deferring", default=None)
-
-
-def on_shared_thread() -> bool:
-    """No code of users' is called there, but the garbage collector can run their finalizers anywhere."""
-    return _deferring.get() is not None
+_shared_thread: ContextVar[tuple[Monitor, int]] = ContextVar("resumable_sync.shared_thread")
 
 
 @cache

@@ -153,9 +153,9 @@ class Worker:
                 self._threads.report(self._name, error)
                 deadline = time.monotonic() + RETRY_DELAY
             if deadline is None or (deadline and not may_wait):
+                self._wakeup.close()  # not below, where a finalizer's wake-up during the call would be lost
                 with self._lock:
                     if not self._woken:
-                        self._wakeup.close()
                         self.running = False
                         return
             elif deadline and not self._woken and self._threads.runtime.alive:

@@ -39,9 +39,10 @@ class LocalFeed(Feed):
         # A finalizer or a signal handler can add a chunk, or raise, at any call. So no call comes between the
         # last check and the two lines that add this one.
         while len(self.tail) >= SEGMENT_CHUNKS or self.end + size > self._room_until:
-            self.first_chunk_at = self.first_chunk_at or time.monotonic()
-            if self.tail and self.end + size <= self._limit:
-                self.start_segment(needed_from)
+            if self.end + size <= self._limit:
+                self.first_chunk_at = self.first_chunk_at or time.monotonic()
+                if self.tail:
+                    self.start_segment(needed_from)
             self._room_until = min(self.full_at, self._limit)
             if self.end + size > self._limit:
                 return False

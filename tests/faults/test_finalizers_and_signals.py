@@ -4,15 +4,18 @@ import itertools
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from support.sources import until_error
 from support.waiting import background, wait_until
 
 import resumable_sync
-from resumable_sync import BackendUnavailable, ProducerLost
+from resumable_sync import BackendUnavailable, LimitExceeded, ProducerLost
 from resumable_sync._context import engine_of
+from resumable_sync._process.threads import Worker
 from resumable_sync._producing import producer
 from resumable_sync._producing.life import Event
 
@@ -25,10 +28,12 @@ def interruptions():
 
     @contextmanager
     def interrupted_by(handler):
-        def profile(frame, event, _):
+        def profile(frame, event, called):
             nonlocal reached
             ours = frame.f_code.co_filename.startswith(SOURCE) and threading.get_ident() == caller
-            if ours and event in ("call", "c_return"):
+            # Python 3.14 reports this call too. No `with` can stand an exception just after it.
+            entering = event == "c_return" and called.__name__ == "__enter__"
+            if ours and event in ("call", "c_return") and not entering:
                 reached = next(points) >= wanted
                 if reached:
                     sys.setprofile(None)
@@ -153,11 +158,43 @@ def test_a_context_works_after_its_first_call_was_interrupted(connect):
         context.close(0)
 
 
+def test_a_worker_that_is_woken_as_it_ends_goes_on(connect):
+    steps, wakes = [], iter([True])
+    worker = Worker(engine_of(connect()).services.shared_threads, "test", lambda: steps.append(1))
+    worker._wakeup = Mock(close=lambda: next(wakes, False) and worker.wake())
+    worker.wake()
+    wait_until(lambda: len(steps) == 2)
+
+
+@pytest.mark.parametrize("caller", ["a thread that inherits its variables", "another context"])
+def test_only_a_contexts_own_threads_are_refused(connect, caller):
+    context, states = connect(), []
+
+    def on_the_senders_thread(answer):
+        if caller == "another context":
+            states.append(background(lambda state: state, connect().has_existing_stream("s")))
+        else:  # as every new thread does on a free-threaded build
+            states.append(background(copy_context().run, context.has_existing_stream, "s"))
+
+    engine_of(context).store.follow(engine_of(context).keys("s"), on_the_senders_thread)
+    assert wait_until(lambda: states)[0].result(10) is None
+
+
 def test_a_reader_that_is_closed_in_the_middle_of_a_read_gives_no_wrong_text(connect):
-    context, text = connect(), ["a", "b" * 70_000, "c"]
-    context.run("s", text)
+    context, text = connect(), ["b" * 900_000, "c"]
+    with context.writer("s") as writer:
+        writer.writelines(text)
+        wait_until(lambda: context.info("s").length == writer.offset)
+        readers = [context.resume_existing_stream("s") for _ in range(150)]  # each with a page of the log
     for _, interrupted_by in interruptions():
-        reader = context.resume_existing_stream("s")
+        reader = readers.pop()
         with interrupted_by(reader.close):
-            got = list(reader)
-        assert got == text[: len(got)]
+            lengths = [len(chunk) for chunk in reader]
+        assert lengths in ([], [900_000], [900_000, 1])
+
+
+def test_a_chunk_that_is_refused_is_not_the_first(connect):
+    writer = connect(max_stream_size=1).writer("s")
+    with pytest.raises(LimitExceeded):
+        writer.write("ab")
+    assert not writer._producer.feed.first_chunk_at
