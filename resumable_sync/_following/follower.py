@@ -79,13 +79,13 @@ class Follower:
             if not self._look_at:
                 state.feed.awaited = True  # before the look, so that new text either is seen or wakes us
             step = state.next()
-            if not self._open:  # closed meanwhile, so the step may have lost sight of the feed
-                break
             if type(step) is list:
                 self._pacer.count(len(step) if len(step) < _MOST_COUNTED else _MOST_COUNTED)
                 self._stalled_since = 0.0
                 self._look_at = self._pacer.next_look() if type(state.feed) is LocalFeed else 0
                 return step
+            if not self._open:  # closed meanwhile, so the step may have lost sight of the feed
+                break
             if step is not WAIT and step is Step.END:
                 self.has_ended = True
                 self.close()

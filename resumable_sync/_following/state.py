@@ -128,9 +128,8 @@ class ReaderState:
                 return Step.READ_LOG
             elif not ending:
                 return Step.WAIT
-            elif (
-                self._parts and ending is Phase.DONE
-            ):  # a producer died in mid-chunk, and the next added nothing
+            elif self._parts and ending is Phase.DONE and self.feed is not _NO_FEED:
+                # A producer died in mid-chunk, and the next added nothing. A close only hides the rest.
                 self._ready, self._parts = ["".join(self._parts)], []
             else:
                 break

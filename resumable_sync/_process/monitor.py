@@ -73,11 +73,6 @@ class Monitor:
     def redis_down(self) -> bool:
         return bool(self._failing)
 
-    @property
-    def on_shared_thread(self) -> bool:
-        """Whether the caller is on one of this context's own threads, as a user's finalizer can be."""
-        return _shared_thread.get(None) == (self, threading.get_ident())
-
     def count(self, name: str) -> None:
         with self._lock:
             self.counters[name] += 1
@@ -94,7 +89,7 @@ class Monitor:
     def deferring_logs(self, work: Callable[[], object]) -> None:
         """Call `work`. Records that any logger gets in this thread are handled in a callback thread."""
         _deferring.set(self)
-        _shared_thread.set((self, threading.get_ident()))  # on some builds a new thread inherits the variable
+        _shared_thread.set(threading.get_native_id())  # on some builds a new thread inherits the variable
         work()
 
     def defer(self, handle_record: Callable[[], object]) -> None:
@@ -150,7 +145,13 @@ class Monitor:
 
 
 _deferring: ContextVar[Monitor | None] = ContextVar("resumable_sync.deferring", default=None)
-_shared_thread: ContextVar[tuple[Monitor, int]] = ContextVar("resumable_sync.shared_thread")
+_shared_thread: ContextVar[int] = ContextVar("resumable_sync.shared_thread")
+
+
+def on_shared_thread() -> bool:
+    """Whether the caller is on a thread that streams depend on, as a user's finalizer can be."""
+    thread = _shared_thread.get(None)
+    return thread is not None and thread == threading.get_native_id()
 
 
 @cache

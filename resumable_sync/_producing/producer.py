@@ -7,6 +7,7 @@ from os import getpid
 from typing import Any
 
 from .._errors import LimitExceeded, message_of
+from .._process.monitor import on_shared_thread
 from .._process.runtime import TIME_SLICE, Condition, short_lock
 from .._process.scheduler import next_multiple
 from .._process.services import Services
@@ -89,7 +90,7 @@ class Producer:
     @property
     def blocks_sender(self) -> bool:
         """Whether the caller must not wait: it is a finalizer or a signal handler inside our own code."""
-        return self._services.monitor.on_shared_thread or self._lock._is_owned()  # type: ignore[attr-defined]
+        return on_shared_thread() or self._lock._is_owned()  # type: ignore[attr-defined]
 
     def add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""

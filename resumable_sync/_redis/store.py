@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 from redis.crc import key_slot
 
 from .._errors import BackendUnavailable
+from .._process.monitor import on_shared_thread
 from .._process.runtime import Wakeup
 from .._process.services import Services
 from .._states import Phase
@@ -169,7 +170,7 @@ class Store:
         self.tell_readers: Callable[[bytes], None] = lambda message: None
         self.tell_owner: Callable[[bytes], None] = lambda message: None
         self.client = client
-        self._runtime, self._monitor = services.runtime, services.monitor
+        self._runtime = services.runtime
         self._process = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace")
         self._timeout = services.options.io_timeout
         # The sender's own timeouts come sooner, unless its queue is long or a name or a credential is slow.
@@ -252,7 +253,7 @@ class Store:
         return [self._wait_for(*call, began) for call in calls]
 
     def _submit(self, script: Script, keys: Keys, args: tuple[bytes, ...]) -> tuple[Request, Wakeup]:
-        if self._monitor.on_shared_thread:
+        if on_shared_thread():
             raise BackendUnavailable(
                 keys.stream_id, "a finalizer on one of the library's threads cannot wait"
             )

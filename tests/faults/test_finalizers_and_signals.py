@@ -4,7 +4,6 @@ import itertools
 import sys
 import threading
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -166,18 +165,22 @@ def test_a_worker_that_is_woken_as_it_ends_goes_on(connect):
     wait_until(lambda: len(steps) == 2)
 
 
-@pytest.mark.parametrize("caller", ["a thread that inherits its variables", "another context"])
-def test_only_a_contexts_own_threads_are_refused(connect, caller):
-    context, states = connect(), []
+def test_a_finalizer_on_one_contexts_thread_does_not_wait_for_another(connect, proxy):
+    engine, writer, closed = engine_of(connect()), connect(proxy.url, lease=600).writer("s"), []
+    proxy.cut()
+    engine.store.follow(engine.keys("s"), lambda _: closed.append(writer.close()))
+    wait_until(lambda: closed)
+    proxy.mend()
 
-    def on_the_senders_thread(answer):
-        if caller == "another context":
-            states.append(background(lambda state: state, connect().has_existing_stream("s")))
-        else:  # as every new thread does on a free-threaded build
-            states.append(background(copy_context().run, context.has_existing_stream, "s"))
 
-    engine_of(context).store.follow(engine_of(context).keys("s"), on_the_senders_thread)
-    assert wait_until(lambda: states)[0].result(10) is None
+def test_a_reader_that_is_closed_in_the_middle_of_a_read_counts_no_text_that_it_kept_back(connect):
+    context, text = connect(), ["one", " two"]
+    context.run("s", text)
+    for _, interrupted_by in interruptions():
+        reader = context.resume_existing_stream("s")
+        with interrupted_by(reader.close):
+            got = "".join(reader)
+        assert reader.offset == len(got)
 
 
 def test_a_reader_that_is_closed_in_the_middle_of_a_read_gives_no_wrong_text(connect):

@@ -1,7 +1,11 @@
 """What shares a round trip, on a connection that the test holds up."""
 
 import queue
+from contextvars import copy_context
 
+from support.waiting import wait_until
+
+from resumable_sync._context import engine_of
 from resumable_sync._options import Options
 from resumable_sync._process import runtime
 from resumable_sync._process.services import Services
@@ -43,3 +47,10 @@ def test_a_crowd_of_claims_goes_in_several_rounds_and_holds_up_no_text(monkeypat
         connection.turns.put(None)
     assert connection.rounds.get(timeout=10) == {CLAIM: 16, APPEND: 1}
     assert [answers.get(timeout=10) for _ in range(102)] == [b"ok"] * 102
+
+
+def test_a_thread_that_inherits_a_senders_variables_is_not_refused(connect):
+    """As every new thread does on a free-threaded build."""
+    context, variables = connect(), []
+    engine_of(context).store.follow(engine_of(context).keys("s"), lambda _: variables.append(copy_context()))
+    assert wait_until(lambda: variables)[0].run(context.has_existing_stream, "s") is None
