@@ -55,9 +55,12 @@ def judge_on_end(by_kind):
         found = pieces(entry)
         if entry["ending"] == "clean" and len(found) == 1 and found[0][0] in saving:
             for ending in saved[found[0][0]]:
-                # A process that is paused in `on_end` holds readers only for a lease.
-                if ending["state"] != "done" or entry["ended"] < ending["ended"] < entry["began"] + 1:
-                    yield f"a clean end came before, or against, on_end: {ending['attempt']}"
+                # A process that is paused in `on_end` holds readers only for a lease, however late they came.
+                too_soon = entry["ended"] < ending["ended"] < min(entry["began"], ending["began"]) + 1
+                if ending["state"] != "done":
+                    yield f"a clean end, though on_end was told {ending['state']}: {ending['attempt']}"
+                elif too_soon:
+                    yield f"a clean end came before on_end returned: {ending['attempt']}"
 
 
 def judge_recoveries(by_kind, losses):
