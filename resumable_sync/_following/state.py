@@ -129,7 +129,8 @@ class ReaderState:
             elif not ending:
                 return Step.WAIT
             elif self._parts and ending is Phase.DONE and self.feed is not _NO_FEED:
-                # A producer died in mid-chunk, and the next added nothing. A close only hides the rest.
+                # A producer died in mid-chunk, and the next added nothing. If this reader was closed
+                # meanwhile, the rest of the chunk may exist, so the parts are not given out.
                 self._ready, self._parts = ["".join(self._parts)], []
             else:
                 break

@@ -89,7 +89,8 @@ class Monitor:
     def deferring_logs(self, work: Callable[[], object]) -> None:
         """Call `work`. Records that any logger gets in this thread are handled in a callback thread."""
         _deferring.set(self)
-        _shared_thread.set(threading.get_native_id())  # on some builds a new thread inherits the variable
+        # The id tells this thread from one that inherits the variable, as on free-threaded builds.
+        _shared_thread.set(threading.get_native_id())
         work()
 
     def defer(self, handle_record: Callable[[], object]) -> None:

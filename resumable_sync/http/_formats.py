@@ -56,9 +56,7 @@ class Encoder:
     has_lines = True  # it can start at any line
     names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
-    would_repeat = (
-        False  # the last event that was sent had no id, so a client that came back would get it again
-    )
+    would_repeat = False  # the last event had no id, so a client that came back would get it again
 
     def __init__(self, start: str) -> None:
         """`start` is the cursor at which the response begins."""
