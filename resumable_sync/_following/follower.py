@@ -30,7 +30,7 @@ class Follower:
     def __init__(
         self, feeds: Feeds, keys: Keys, position: Position, feed: Feed | None = None, *, poll: bool = False
     ) -> None:
-        self._open = False
+        self.is_open = False
         self._subscribes = not poll
         self._last_offset = math.inf  # at which to stop, if it is not to wait for more
         self.keys = keys
@@ -53,7 +53,7 @@ class Follower:
             self.page = page._replace(batches=())
         self._view = running_view()  # a response is read after its view has returned
         feeds.readers.add(self._wakeup)
-        self._open = True
+        self.is_open = True
 
     @property
     def waits(self) -> bool:
@@ -73,7 +73,7 @@ class Follower:
     def pull(self, timeout: float | None = None) -> list[str] | None:
         """The next chunks: an empty list if `timeout` passes first, None after a clean end or `close`."""
         state, deadline = self.state, None
-        while self._open:
+        while self.is_open:
             if state.offset > self._last_offset and not state.feed.ending:  # a fast source may never pause
                 return []
             if not self._look_at:
@@ -84,7 +84,7 @@ class Follower:
                 self._stalled_since = 0.0
                 self._look_at = self._pacer.next_look() if type(state.feed) is LocalFeed else 0
                 return step
-            if not self._open:  # closed meanwhile, so the step may have lost sight of the feed
+            if not self.is_open:  # closed meanwhile, so the step may have lost sight of the feed
                 break
             if step is not WAIT and step is Step.END:
                 self.has_ended = True
@@ -116,8 +116,8 @@ class Follower:
 
     def close(self) -> None:
         """Takes no lock: a finalizer may call it, and so may another thread while `pull` waits."""
-        if self._open:
-            self._open = False
+        if self.is_open:
+            self.is_open = False
             self.state.feed.wakeups.discard(self._wakeup)
             self._feeds.readers.discard(self._wakeup)
             self.state.let_go()
@@ -156,7 +156,7 @@ class Follower:
                 raise
             return False
         self._stalled_since = 0.0
-        if not self._open:  # closed meanwhile, so that `close` may have missed the new feed
+        if not self.is_open:  # closed meanwhile, so that `close` may have missed the new feed
             state.feed.wakeups.discard(self._wakeup)
         return True
 

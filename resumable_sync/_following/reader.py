@@ -43,13 +43,14 @@ class StreamReader(Generator[str, None, None]):
         return self._follower.state.position_at(self.offset).cursor
 
     def __next__(self) -> str:
-        for chunk in self._ahead:
-            return chunk
-        chunks = self._follower.pull()
-        if chunks is None:
-            raise StopIteration
-        self._batch, self._ahead, self._counted = chunks, iter(chunks), 0
-        return next(self._ahead)
+        follower = self._follower
+        while True:
+            if follower.is_open:
+                for chunk in self._ahead:
+                    return chunk
+            if (chunks := follower.pull()) is None:
+                raise StopIteration
+            self._batch, self._ahead, self._counted = chunks, iter(chunks), 0
 
     def send(self, value: None) -> str:
         """The same as `next`."""
@@ -62,9 +63,7 @@ class StreamReader(Generator[str, None, None]):
 
     def close(self) -> None:
         """Stop reading. The stream goes on."""
-        self._uncounted = self._follower.state.offset - self.offset
-        self._batch, self._ahead = [], iter(())
-        self._follower.close()
+        self._follower.close()  # the batch stays, since another thread may be taking a chunk from it
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -181,6 +182,32 @@ def test_a_reader_that_is_closed_in_the_middle_of_a_read_counts_no_text_that_it_
         with interrupted_by(reader.close):
             got = "".join(reader)
         assert reader.offset == len(got)
+
+
+def test_a_reader_gives_no_batch_that_it_has_fetched_while_it_was_being_closed(connect):
+    context = connect()
+    context.run("s", ["one", " two", " three"])
+    for _, interrupted_by in interruptions():
+        reader, got, closed_after = context.resume_existing_stream("s"), [], []
+
+        def close(reader=reader, got=got, closed_after=closed_after):
+            closed_after.append(len(got))
+            reader.close()
+
+        with interrupted_by(close):
+            got.extend(reader)
+        assert len(got) <= min(closed_after, default=3) + 1  # one may have been on its way
+
+
+def test_a_reader_that_is_read_in_the_middle_of_its_close_counts_just_what_it_gave(connect):
+    context = connect()
+    context.run("s", ["one", " two", " three"])
+    for _, interrupted_by in interruptions():
+        reader = context.resume_existing_stream("s")
+        got = [next(reader)]
+        with interrupted_by(partial(got.extend, itertools.islice(reader, 1))):
+            reader.close()
+        assert reader.offset == len("".join(got))
 
 
 def test_a_reader_that_is_closed_in_the_middle_of_a_read_gives_no_wrong_text(connect):
