@@ -76,23 +76,27 @@ class Feed:
         """Where the text in memory starts."""
         return self.segments[0][0]
 
-    def start_segment(self, needed_from: int) -> None:
-        """Begin a segment, and forget old ones that end before `needed_from`."""
+    def start_segment(self) -> None:
         end, tail = self.end, list[str]()
         segments: tuple[tuple[int, Chunks], ...] = (*self.segments, (end, tail))
-        stale = max(
-            len(segments) - WINDOW_SEGMENTS,
-            bisect_right(segments, end - WINDOW_SEGMENTS * BATCH_CHARACTERS, key=_start),
-        )
-        spare = bisect_right(segments, needed_from, key=_start) - 1
-        if not self.keeps_all:
-            segments = segments[max(0, min(stale, spare)) :]
-        elif (old := len(segments) - WINDOW_SEGMENTS - 1) >= 0:
+        if self.keeps_all and (old := len(segments) - WINDOW_SEGMENTS - 1) >= 0:
             start, chunks = segments[old]
             segments = (*segments[:old], (start, _packed(chunks)), *segments[old + 1 :])
-        self.logged = max(self.logged, segments[0][0])
         if self.end == end:  # else a finalizer or a signal handler has added text meanwhile
             self.segments, self.tail, self.full_at = segments, tail, end + BATCH_CHARACTERS
+
+    def forget_before(self, offset: int) -> None:
+        """Forget the old segments that end before `offset`, from where the log has the text."""
+        segments = self.segments
+        stale = max(
+            len(segments) - WINDOW_SEGMENTS,
+            bisect_right(segments, segments[-1][0] - WINDOW_SEGMENTS * BATCH_CHARACTERS, key=_start),
+        )
+        count = min(stale, bisect_right(segments, offset, key=_start) - 1)
+        if count > 0 and not self.keeps_all:
+            self.logged, kept = max(self.logged, segments[count][0]), segments[count:]
+            if self.segments is segments:  # as in `start_segment`
+                self.segments = kept
 
     def skip_to(self, offset: int) -> None:
         """Carry on at `offset`, and leave what lies before it to the log."""
@@ -126,23 +130,24 @@ class Feed:
 
 
 class FeedCursor:
-    """A place in a feed. It holds on to one segment at most, however far behind it falls."""
+    """Reads a feed, quickest from where it last stopped. It holds on to one segment at most."""
 
-    __slots__ = ("_chunks", "_feed", "_index")
+    __slots__ = ("_chunks", "_feed", "_index", "offset")
 
     def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self._chunks: list[str] = []
-        self._index = 0
+        start, tail = feed.segments[-1]
+        self._feed, self._chunks, self._index = feed, unpacked(tail), 0
+        self.offset = start  # after the last chunk that it gave
 
     def take(self, offset: int) -> list[str]:
-        """Chunks from `offset`, which is where the last take ended, to the end of one segment."""
-        chunks = self._chunks
-        growing = chunks is self._feed.tail  # asked first: a segment that was closed by then is whole
-        taken = chunks[self._index :]
-        if taken or growing:
-            self._index += len(taken)
-            return taken
+        """Chunks from `offset` to the end of one segment."""
+        if offset == self.offset:
+            chunks = self._chunks
+            growing = chunks is self._feed.tail  # asked first: a segment that was closed by then is whole
+            taken = chunks[self._index :]
+            if taken or growing:  # a join is quicker than a sum of lengths
+                self._index, self.offset = self._index + len(taken), offset + len("".join(taken))
+                return taken
         return self._seek(offset)
 
     def _seek(self, offset: int) -> list[str]:
@@ -154,7 +159,7 @@ class FeedCursor:
         seen = chunks[:]
         taken, missing = drop(seen, offset - start)
         if not missing:
-            self._chunks, self._index = chunks, len(seen)
+            self._chunks, self._index, self.offset = chunks, len(seen), offset + len("".join(taken))
         return taken
 
 

@@ -37,7 +37,8 @@ class RemoteFeed(Feed):
                     missed = start > max(self.end, self.logged)
                     self.skip_to(start)
                 elif end > self.full_at or len(self.tail) >= SEGMENT_CHUNKS:
-                    self.start_segment(needed_from=end)
+                    self.start_segment()
+                    self.forget_before(end)
                     self.wake()  # now, before a reader falls out of the window
                 self.end = end
                 self.tail += batches.chunks_of(kind, body)

@@ -106,7 +106,7 @@ class ReaderState:
 
     def next(self) -> list[str] | Step:
         """The next chunks, or what must happen before there can be any."""
-        feed = self.feed
+        feed, cursor = self.feed, self._cursor
         ending, logged = self._ending or feed.ending, feed.logged  # before the text, as `Feed` asks
         if not ending and feed.end == self.fetched >= logged and not (self._ready or self._unread):
             return WAIT
@@ -117,11 +117,11 @@ class ReaderState:
                 return chunks
             if self._unread:
                 self._take_batch()
-            elif chunks := self._cursor.take(self.fetched):
+            elif chunks := cursor.take(self.fetched):
                 if self._parts or self._units:
-                    self._take_in(chunks, self.fetched + sum(map(len, chunks)))
+                    self._take_in(chunks, cursor.offset)
                     continue
-                self.offset = self.fetched = self.fetched + len("".join(chunks))  # quicker than a sum
+                self.offset = self.fetched = cursor.offset
                 self._begun = True
                 return chunks
             elif self.fetched < logged and not self._ending:
@@ -153,7 +153,7 @@ class ReaderState:
             self._ending = Phase.REPLACED if page.phase.state else page.phase
             return True
         if page.batches:
-            self._unread, self._cursor = [*reversed(page.batches)], FeedCursor(feed)
+            self._unread = [*reversed(page.batches)]
             self._take_batch()
         if self.fetched == fetched:
             if page.phase.live:

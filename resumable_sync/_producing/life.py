@@ -4,6 +4,7 @@ Open -> Sealing -> Saving -> Storing -> Settled     with an `on_end`
 Open ----------------------> Storing -> Settled     without one
 """
 
+from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -16,34 +17,39 @@ class End(NamedTuple):
     pending_for: float = 0  # for PENDING: how long readers are to wait for the next producer
 
 
-class Open(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Open:
     """The source runs. Only in this state is text taken."""
 
     has_on_end: bool
     end: None = None
 
 
-class Sealing(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Sealing:
     """Redis is asked to fix the ending, so that no cancel can change it once `on_end` has been told."""
 
     end: End
 
 
-class Saving(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Saving:
     """`on_end` waits for its turn, or runs. Readers wait for it."""
 
     end: End
     since: float
 
 
-class Storing(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Storing:
     """The ending is on its way to Redis, after all of the text."""
 
     end: End
     saved: StreamState | None = None  # what `on_end` was told, if it returned
 
 
-class Settled(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Settled:
     """Nothing more is sent or called."""
 
     end: End
@@ -51,6 +57,8 @@ class Settled(NamedTuple):
 
 
 Life = Open | Sealing | Saving | Storing | Settled
+
+OPEN, OPEN_WITH_ON_END = Open(has_on_end=False), Open(has_on_end=True)  # shared, since each chunk reads one
 
 
 class Event(Enum):

@@ -15,7 +15,6 @@ Invariants:
 
 import json
 from enum import Enum, auto
-from typing import NamedTuple
 
 from .._errors import message_of
 from .._feed import Feed, FeedCursor
@@ -31,15 +30,8 @@ _MOST_LOSSES = 8  # a Redis that evicts a stream as it grows would have it sent 
 _PHASES = {phase.encode(): phase for phase in Phase}
 ANY_HEAD = b""
 
-
-class Change(NamedTuple):
-    """The arguments of append.lua, which lists the actions."""
-
-    owner: bytes
-    head: bytes
-    action: bytes
-    value: bytes = b""
-    batch: bytes = b""
+# The arguments of append.lua, which lists the actions: owner, head, action, value and batch.
+Change = tuple[bytes, bytes, bytes, bytes, bytes]
 
 
 class State(Enum):
@@ -104,12 +96,12 @@ class Link:
         elif self.state is RENEWING:
             script, self._in_flight = (
                 scripts.RENEW,
-                [Change(owner, self._head, b"running", self._report(life))],
+                [(owner, self._head, b"running", self._report(life), b"")],
             )
         elif self.state is RESTORING:
             script, self._in_flight = scripts.CLAIM, [self._claim.to_restore()]
         else:
-            self._in_flight = [Change(owner, ANY_HEAD, b"end", b"incomplete   ")]  # with three empty fields
+            self._in_flight = [(owner, ANY_HEAD, b"end", b"incomplete   ", b"")]  # with three empty fields
         return script, self._in_flight, chunks
 
     def answered(self, answers: list[bytes | int]) -> Phase | None:
@@ -165,21 +157,21 @@ class Link:
         offset, units = self.stored, self._units
         self.followed, self._follower_came = self.followed or self._follower_came, False
         if self.followed and not self._published:  # it may have missed text that was only stored
-            changes.append(Change(owner, head, b"announce", batches.announcement(feed.life, offset)))
+            changes.append((owner, head, b"announce", batches.announcement(feed.life, offset), b""))
         action = b"publish" if self.followed or always_publish else b"store"
         while offset < feed.end and len(changes) < _BATCHES_PER_EXCHANGE:
             chunks, continued = self._next_chunks(offset)
             batch, offset, added = batches.encode(feed.life, offset, chunks, continued)
             units, count = units + added, count + len(chunks)
-            changes.append(Change(owner, head, action, head := b"%d-%d" % (offset, units), batch))
+            changes.append((owner, head, action, head := b"%d-%d" % (offset, units), batch))
         self._due = offset < feed.end
         if not self._due and life.end:
             end, saved = life.end, life.saved if isinstance(life, Storing) else None
             if end.phase is Phase.PENDING:
-                changes.append(Change(owner, head, b"pending", milliseconds(end.pending_for)))
+                changes.append((owner, head, b"pending", milliseconds(end.pending_for), b""))
             else:
                 value = f"{end.phase} {saved or ''} {_described(end.cause)}".encode(errors="replace")
-                changes.append(Change(owner, head, b"end" if isinstance(life, Storing) else b"seal", value))
+                changes.append((owner, head, b"end" if isinstance(life, Storing) else b"seal", value, b""))
         return changes, count
 
     def _next_chunks(self, offset: int) -> tuple[list[str], bool]:
@@ -212,8 +204,7 @@ class Link:
         self.losses += offset < self.stored
         if head != self._head:  # a batch whose answer was lost may have been only stored
             self._due, self._published = True, False
-        self._head, self.stored = head, offset
-        self._cursor, self._long_chunk = FeedCursor(self._feed), ""
+        self._head, self.stored, self._long_chunk = head, offset, ""
         self.state = GIVING_UP if offset < self._feed.oldest or self.losses > _MOST_LOSSES else SENDING
 
 

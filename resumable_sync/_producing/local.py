@@ -25,16 +25,16 @@ class LocalFeed(Feed):
         self._surrogates: SurrogateJoiner | None = None  # only while it holds a chunk
         self.first_chunk_at, self._room_until = 0.0, -1
         for chunk in earlier:
-            self.add(chunk, 0, joined=True)
+            self.add(chunk, joined=True)
         self.first_chunk_at, self._room_until = 0.0, -1  # so that the first new chunk notes its time
 
     def text(self) -> str:
         return "".join("".join(unpacked(chunks)) for _, chunks in self.segments)
 
-    def add(self, chunk: str, needed_from: int, joined: bool = False) -> bool:
-        """Returns False if the text would be too long. Text before `needed_from` may be forgotten."""
+    def add(self, chunk: str, joined: bool = False) -> bool:
+        """Returns False if the text would be too long."""
         if (self._surrogates or (not chunk.isascii() and has_half(chunk))) and not joined:
-            return self._add_joined(chunk, needed_from)
+            return self._add_joined(chunk)
         size = len(chunk)
         # A finalizer or a signal handler can add a chunk, or raise, at any call. So no call comes between the
         # last check and the two lines that add this one.
@@ -42,7 +42,7 @@ class LocalFeed(Feed):
             if self.end + size <= self._limit:
                 self.first_chunk_at = self.first_chunk_at or time.monotonic()
                 if self.tail:
-                    self.start_segment(needed_from)
+                    self.start_segment()
             self._room_until = min(self.full_at, self._limit)
             if self.end + size > self._limit:
                 return False
@@ -52,10 +52,10 @@ class LocalFeed(Feed):
         self.tail.append(chunk)
         return True
 
-    def add_held(self, needed_from: int) -> bool:
+    def add_held(self) -> bool:
         """Add the chunk that was held for a character's second half, which will not come now."""
         joiner, self._surrogates = self._surrogates, None
-        return not joiner or self.add(joiner.held, needed_from, joined=True)
+        return not joiner or self.add(joiner.held, joined=True)
 
     def bytes_from(self, offset: int) -> int:
         """An estimate of the memory that the full segments from there on take."""
@@ -70,11 +70,11 @@ class LocalFeed(Feed):
                 total += (end - start) * (1 if chunks[-1].isascii() else 3) + len(chunks) * _CHUNK_BYTES
         return total
 
-    def _add_joined(self, chunk: str, needed_from: int) -> bool:
+    def _add_joined(self, chunk: str) -> bool:
         joiner = self._surrogates or SurrogateJoiner()
         ready = joiner.push(chunk)
         self._surrogates = joiner if joiner.held else None
-        return all(self.add(each, needed_from, joined=True) for each in ready)
+        return all(self.add(each, joined=True) for each in ready)
 
 
 class Backlogs:

@@ -19,6 +19,8 @@ from .._states import Phase
 from .life import (
     END_READERS,
     INTERRUPT,
+    OPEN,
+    OPEN_WITH_ON_END,
     SAVE,
     SEND,
     SETTLE,
@@ -26,7 +28,6 @@ from .life import (
     End,
     Event,
     Life,
-    Open,
     Saving,
     Settled,
     Storing,
@@ -64,7 +65,7 @@ class Producer:
     ) -> None:
         self.script = scripts.APPEND  # that of the exchange in flight
         self.keys, self.claim = keys, claim
-        self.life: Life = Open(claim.terms.has_on_end)
+        self.life: Life = OPEN_WITH_ON_END if claim.terms.has_on_end else OPEN
         self.feed = LocalFeed(keys, claim, services.options.max_stream_size, earlier)
         self.link = Link(claim, self.feed)
         self._services, self._client, self._backlogs = services, client, backlogs
@@ -94,7 +95,7 @@ class Producer:
 
     def add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
         """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
-        feed, link, lock, runtime = self.feed, self.link, self._lock, self._services.runtime
+        feed, lock, runtime = self.feed, self._lock, self._services.runtime
         for chunk in chunks:
             self._yielded_at = now = time.monotonic()
             if not 0.0 < now - runtime.checked_at < _CHECK_INTERVAL:
@@ -108,7 +109,7 @@ class Producer:
                 if self.life.end:
                     return False
                 tail = feed.tail
-                fits = not chunk or feed.add(chunk, link.stored)
+                fits = not chunk or feed.add(chunk)
             finally:
                 try:  # noqa: SIM105 (contextlib.suppress costs more than the rest of this loop)
                     lock.release()
@@ -120,7 +121,7 @@ class Producer:
             if chunk and feed.awaited:
                 feed.wake_soon(self._services.pacer, feed.woken_at)
             if chunk and not self._send_arranged:
-                self._send_later(awaited=link.followed)
+                self._send_later(awaited=self.link.followed)
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
             if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
@@ -154,7 +155,7 @@ class Producer:
     def finish(self, end: End) -> bool:
         """The source has ended by itself. Returns False if the stream had been stopped before."""
         with self._lock:
-            fits = self.life.end or self.feed.add_held(self.link.stored)
+            fits = self.life.end or self.feed.add_held()
         if not fits:
             self._fail_at_size_limit()
         return self.handle(Event.FINISHED, end)
@@ -363,6 +364,8 @@ class Producer:
         self._note_backlog()
         if self.link.state is CLOSED and self._backlogs.total > _OUTAGE_BYTES:
             self.link.drop_unsent()  # it was kept only for slow readers here, and memory is now short
+        with self._lock:
+            self.feed.forget_before(self.link.stored)
         if not self.link.failing_since:
             self.send()
         while may_wait and not self.blocks_sender and not self._changed.wait_for(self.has_room, 0.25):

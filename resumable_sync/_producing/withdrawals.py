@@ -23,7 +23,7 @@ class Withdrawals:
     def add(self, keys: Keys, owner: bytes) -> None:
         options, now = self._services.options, time.monotonic()
         if len(self._waiting) < options.max_producers:
-            self._waiting[Change(owner, ANY_HEAD, b"unreachable")] = keys, now + options.retention
+            self._waiting[owner, ANY_HEAD, b"unreachable", b"", b""] = keys, now + options.retention
             self._services.scheduler.call_at(now + _RETRY_INTERVAL, self._retry)
 
     def send(self, stream_id: str | None = None) -> None:

@@ -150,7 +150,7 @@ class Sender:
         for (script, _, route), (jobs, all_runs) in groups.items():
             room = 0
             for job, runs in zip(jobs, all_runs, strict=True):
-                _, sentinel, log, _ = job.keys
+                sentinel, log = job.keys.sentinel, job.keys.log
                 for run in runs:
                     size = len(run[-1]) + 2 * len(log) + _COMMAND_RUN_BYTES
                     if size > room:

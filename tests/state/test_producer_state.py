@@ -42,19 +42,20 @@ class Redis:
             return b"claimed"
         if self.state not in LIVE:
             return self.state
-        if run.action == b"announce":
+        _, head, action, value, batch = run
+        if action == b"announce":
             return 1
-        if run.head not in (b"", self.head):
+        if head not in (b"", self.head):
             return b"@" + self.head
-        if run.batch:
-            self.log.append((run.value, run.batch))
+        if batch:
+            self.log.append((value, batch))
             return 1 if self.state == b"running" else self.state
-        if run.action == b"running":
+        if action == b"running":
             return self.state
-        asked, saved = run.value.split(b" ")[:2]
+        asked, saved = value.split(b" ")[:2]
         ending = b"cancelled" if self.state == b"stopping" else asked.replace(b"incomplete", b"lost")
         ending = (asked != b"incomplete" and self.sealed) or ending
-        if run.action == b"seal":
+        if action == b"seal":
             self.sealed = None if ending == b"lost" else ending
             return b"=" + ending
         self.state, self.saved = ending, saved
