@@ -16,13 +16,13 @@ class StreamReader(Generator[str, None, None]):
     `StreamRestarted`, `StreamExpired`, or `BackendUnavailable` after a `lease` without Redis.
     """
 
-    __slots__ = ("__weakref__", "_ahead", "_batch", "_counted", "_follower", "_uncounted")
+    __slots__ = ("__weakref__", "_ahead", "_batch", "_counted", "_follower", "_ready", "_uncounted")
 
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         # The offset is worked out only when asked for: most readers never ask.
         self._batch: list[str] = []
-        self._ahead = iter(self._batch)
+        self._ahead = self._ready = iter(self._batch)  # `close` empties only the second, to keep the offset
         self._counted = self._uncounted = 0  # chunks of the batch that are passed; characters after them
 
     @property
@@ -43,14 +43,15 @@ class StreamReader(Generator[str, None, None]):
         return self._follower.state.position_at(self.offset).cursor
 
     def __next__(self) -> str:
-        follower = self._follower
-        while True:
-            if follower.is_open:
-                for chunk in self._ahead:
-                    return chunk
-            if (chunks := follower.pull()) is None:
-                raise StopIteration
+        for chunk in self._ready:
+            return chunk
+        if chunks := self._follower.pull():
             self._batch, self._ahead, self._counted = chunks, iter(chunks), 0
+            self._ready = self._ahead
+            if self._follower.is_open:  # asked last, since another thread may close it at any time
+                return next(self._ahead)
+            self.close()
+        raise StopIteration
 
     def send(self, value: None) -> str:
         """The same as `next`."""
@@ -63,7 +64,8 @@ class StreamReader(Generator[str, None, None]):
 
     def close(self) -> None:
         """Stop reading. The stream goes on."""
-        self._follower.close()  # the batch stays, since another thread may be taking a chunk from it
+        self._follower.close()
+        self._ready = iter(())
 
     def __enter__(self) -> Self:
         return self
