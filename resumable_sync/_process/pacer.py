@@ -10,6 +10,7 @@ _CROWD = 1000  # with more streams than this waiting, batches would take all of 
 _LONGEST_WAIT = 0.25
 _ROUND_TRIP_SIZE = 250  # with more streams than this waiting, producers are spread over several round trips
 _THREADS_FACTOR = 1.9  # and on threads, where a batch costs over twice as much, they wait this much longer
+_OVERLOAD_LASTS = 3  # seconds after the last long queue of threads
 _TICKS_A_WAIT = 8
 _WINDOW = 0.1  # the rate is measured over this and one wait
 
@@ -21,16 +22,18 @@ class Pacer:
         self._scheduler, self._on_threads = scheduler, on_threads
         self._wait = self._tick = self._look_interval = self._window_start = self._window_end = 0.0
         self._chunks = self._waits = 0  # in this window
-        self._overloaded_until = 0.0
+        self.overloaded_until = 0.0
 
     def count(self, chunks: int) -> None:
         self._chunks += chunks
         if not self._wait and self._chunks > _BUSY_RATE * _WINDOW:  # it is busy, whatever is still to come
             self._window_end = self._window_start
 
-    def note_overload(self, until: float) -> None:
+    def note_overload(self, now: float) -> None:
         """Text is late through queueing as it is, so threads are not to wait longer than greenlets."""
-        self._overloaded_until = until
+        if now > self.overloaded_until:  # the next measurement may be two waits away
+            self._wait = min(self._wait, _BUSY_WAIT)
+        self.overloaded_until = now + _OVERLOAD_LASTS
 
     def pass_on(self, task: Task, last_time: float | None = None) -> None:
         """Have `task` pass a stream's text on: now, or after a wait in which more text can join it.
@@ -67,7 +70,7 @@ class Pacer:
         streams = self._waits / window * self._wait
         waiting = self._waits / window * (self._wait - self._tick / 2)  # of those streams, at any moment
         many_threads = self._on_threads and streams >= _ROUND_TRIP_SIZE
-        for_threads = _THREADS_FACTOR if many_threads and now > self._overloaded_until else 1
+        for_threads = _THREADS_FACTOR if many_threads and now > self.overloaded_until else 1
         for_a_crowd = (waiting / _CROWD) ** 2
         self._wait = busy and min(_BUSY_WAIT * max(busy * for_threads, for_a_crowd), _LONGEST_WAIT)
         self._tick = self._wait / (_TICKS_A_WAIT if many_threads or waiting >= _ROUND_TRIP_SIZE else 1)

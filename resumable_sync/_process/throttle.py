@@ -11,10 +11,9 @@ from .pacer import Pacer
 from .scheduler import Scheduler
 from .threads import UserThreads
 
-_SAFE_THREADS = 550  # a queue of no more than these clears by itself
-_MOST_AHEAD = 32  # sources that may yield while the scheduler is overdue; any more are paused
+_LONG_QUEUE = 200  # a shorter one, as any round of the sender's causes, clears by itself
+_MOST_AHEAD = 32  # in an overload, the queue is kept to this
 _PROBE_INTERVAL = 0.005  # the scheduler is kept due about this often, or a queue could grow unseen
-_OVERLOAD_LASTS = 1  # seconds after a pause for which the pacer keeps its waits short
 _PAUSE = 0.15, 0.4  # random between these, so that they do not all come back at once
 
 
@@ -33,7 +32,7 @@ class Throttle:
     def after_chunk(self, source: object, now: float, *, may_wait: bool) -> None:
         """To be called for each chunk that comes a time slice or more after `runtime.paced_at`."""
         runtime, due_at = self._threads.runtime, self._scheduler.due_at
-        if not (may_wait and runtime.parallel and self._threads.count > _SAFE_THREADS):
+        if not (may_wait and runtime.parallel and self._threads.count > _LONG_QUEUE):
             return runtime.pace(now)
         if now < due_at:
             if due_at > now + 2 * _PROBE_INTERVAL:
@@ -43,6 +42,7 @@ class Throttle:
         if due_at != self._ahead_of:
             self._ahead, self._ahead_of = set(), due_at
         self._ahead.add(id(source))
-        if len(self._ahead) > _MOST_AHEAD:
-            self._pacer.note_overload(now + _OVERLOAD_LASTS)
+        if len(self._ahead) > _LONG_QUEUE:
+            self._pacer.note_overload(now)
+        if len(self._ahead) > _MOST_AHEAD and now < self._pacer.overloaded_until:
             time.sleep(random.uniform(*_PAUSE))

@@ -319,7 +319,7 @@ class Producer:
         if self.link.failing_since:
             if error.code != "TRYAGAIN":  # a slot that is moving is no outage
                 self._services.monitor.failing(self, error)
-            self._services.scheduler.call_at(next_multiple(now, self._unfollowed_wait()), self.keep_alive)
+            self._services.scheduler.call_at(self._next_turn(now, self._unfollowed_wait()), self.keep_alive)
             self.handle(Event.REDIS_FAILED)
 
     def _act_on_link(self) -> None:

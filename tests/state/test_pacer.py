@@ -111,9 +111,9 @@ def test_hundreds_of_threads_wait_longer_unless_they_are_late_as_it_is(monkeypat
     process = Process(monkeypatch, on_threads=True)
     process.chat(500, 0.5)
     assert 0.07 < longest_delay(process.chat(500, 1)) < 0.09
-    process.pacer.note_overload(process.now + 60)
-    process.chat(500, 0.5)
-    assert longest_delay(process.chat(500, 1)) < 0.05
+    process.pacer.note_overload(process.now)
+    assert longest_delay(process.chat(500, 2.5)) < 0.05
+    assert longest_delay(process.chat(500, 1.5)) > 0.07
 
 
 @pytest.mark.parametrize("on_threads", [False, True])
