@@ -26,6 +26,8 @@ WORKLOADS = {
     "quiet": {"streams": 10, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "chat-500": {"streams": 500, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "chat-900": {"streams": 900, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
+    "slow-900": {"streams": 900, "followers": 1, "backlog": 0, "chunks": 80, "rate": 20},
+    "fast-500": {"streams": 500, "followers": 1, "backlog": 0, "chunks": 600, "rate": 200},
     "busy": {"streams": 1_000, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "overload": {"streams": 2_400, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "solo": {"streams": 1, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
