@@ -2,7 +2,7 @@
 
 One party at a time adds text, and readers take no lock: a segment's list only grows, and the tuple of
 segments is replaced whole. Text is added before the length or ending that speaks of it, so a reader
-looks at those first and at the text second.
+looks at those first and at the text second. Text can be forgotten at any time, so it looks at `oldest` last.
 """
 
 import time
@@ -62,7 +62,7 @@ class Feed:
         self.segments: tuple[tuple[int, Chunks], ...] = ((start, self.tail),)
         self.end = start
         self.full_at = start + BATCH_CHARACTERS
-        self.logged = start  # text before this offset is in Redis, if no segment has it
+        self.logged = start  # Redis is known to have this much, which may be past `end`
         self.ending: Phase | None = None
         self.cause: BaseException | None = None
         self.message: str | None = None  # of a PublicError
@@ -73,7 +73,7 @@ class Feed:
 
     @property
     def oldest(self) -> int:
-        """Where the text in memory starts."""
+        """Where the text in memory starts. What lies before is left to the log."""
         return self.segments[0][0]
 
     def start_segment(self) -> None:
@@ -94,7 +94,7 @@ class Feed:
         )
         count = min(stale, bisect_right(segments, offset, key=_start) - 1)
         if count > 0 and not self.keeps_all:
-            self.logged, kept = max(self.logged, segments[count][0]), segments[count:]
+            kept = segments[count:]
             if self.segments is segments:  # as in `start_segment`
                 self.segments = kept
 

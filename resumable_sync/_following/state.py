@@ -124,7 +124,7 @@ class ReaderState:
                 self.offset = self.fetched = cursor.offset
                 self._begun = True
                 return chunks
-            elif self.fetched < logged and not self._ending:
+            elif self.fetched < max(logged, feed.oldest) and not self._ending:
                 return Step.READ_LOG
             elif not ending:
                 return Step.WAIT

@@ -6,7 +6,7 @@ import threading
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 from support.sources import until_error
@@ -15,6 +15,8 @@ from support.waiting import background, wait_until
 import resumable_sync
 from resumable_sync import BackendUnavailable, LimitExceeded, ProducerLost
 from resumable_sync._context import engine_of
+from resumable_sync._feed import Feed
+from resumable_sync._following.state import Step
 from resumable_sync._process.threads import Worker
 from resumable_sync._producing import producer
 from resumable_sync._producing.life import Event
@@ -221,6 +223,38 @@ def test_a_reader_that_is_closed_in_the_middle_of_a_read_gives_no_wrong_text(con
         with interrupted_by(reader.close):
             lengths = [len(chunk) for chunk in reader]
         assert lengths in ([], [900_000], [900_000, 1])
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_text_that_is_forgotten_in_the_middle_of_a_read_comes_from_the_log(connect, ended):
+    context, text = connect(), [letter * 32_768 for letter in "abcdefghijkl"]
+    for name, interrupted_by in interruptions():
+        with context.writer(name) as writer:
+            reader, feed = context.resume_existing_stream(name), writer._producer.feed
+            with patch.object(Feed, "forget_before"):
+                writer.writelines(text)
+            writer.flush()
+            wait_until(lambda name=name, feed=feed: context.info(name).length == feed.end)
+            if ended:
+                writer.close()
+            assert next(reader) == text[0]
+            with interrupted_by(partial(feed.forget_before, feed.end)):
+                step = reader._follower.state.next()
+        assert step in ([text[1]], Step.READ_LOG)
+
+
+def test_a_write_in_the_middle_of_the_forgetting_hides_no_text_from_a_slow_reader(connect):
+    context, text = connect(), [letter * 32_768 for letter in "abcdefghijkl"]
+    for name, interrupted_by in interruptions():
+        with context.writer(name) as writer:
+            reader, feed = context.resume_existing_stream(name), writer._producer.feed
+            with patch.object(Feed, "forget_before"):
+                writer.writelines(text[:-1])
+            writer.flush()
+            wait_until(lambda writer=writer: writer._producer.link.stored == writer.offset)
+            with interrupted_by(partial(writer.write, text[-1])):
+                feed.forget_before(feed.end)
+        assert list(reader) == text[: writer.offset // 32_768]
 
 
 def test_a_chunk_that_is_refused_is_not_the_first(connect):
