@@ -125,7 +125,7 @@ class Producer:
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
             if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
-                self._services.throttle.after_chunk(self, now, may_wait=may_wait)
+                self._services.throttle.after_chunk(self, now, may_wait=may_wait and not self.blocks_sender)
         return True
 
     def replace_text(self) -> None:

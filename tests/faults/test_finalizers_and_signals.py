@@ -1,6 +1,7 @@
 """A finalizer or a signal handler can run in the middle of the library's code, and call it or raise."""
 
 import itertools
+import math
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -126,6 +127,18 @@ def test_a_finalizer_on_the_senders_thread_does_not_wait_for_that_thread(connect
     assert ["finalizer" in error for error in errors] == [True] * (call == "cancel")
     background(writer.close).result(10)
     wait_until(lambda: context.has_existing_stream("s") == "done")
+
+
+def test_a_finalizer_that_writes_on_a_shared_thread_is_not_paused(connect, monkeypatch):
+    context, asked = connect(), []
+    engine = engine_of(context)
+    monkeypatch.setattr(engine.services.runtime, "paced_at", -math.inf)
+    monkeypatch.setattr(engine.services.throttle, "after_chunk", lambda *_, may_wait: asked.append(may_wait))
+    with context.writer("s") as writer:
+        writer.write("from its own thread")
+        engine.store.follow(engine.keys("s"), lambda _: writer.write("from the sender's"))
+        wait_until(lambda: len(asked) == 2)
+    assert asked == [True, False]
 
 
 def test_a_generator_that_is_closed_does_not_wait_for_its_writers_end(connect, proxy):
