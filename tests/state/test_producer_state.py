@@ -68,6 +68,7 @@ class Machine(RuleBasedStateMachine):
         self.redis, self.text, self.in_flight, self.old_requests = Redis(), "", [], []
         self.told, self.settled, self.queued, self.troubled = [], [], False, False
         services = mock.Mock(runtime=runtime.current(), options=Options())
+        services.user_threads.count = 1
         client = SimpleNamespace(counts_listeners=True, submit=self.submit)
         claim = Claim(b"owner", "life", False, True, b"0-0", Terms(has_on_end=has_on_end), (), "")
         self.producer = producer = Producer(services, client, Backlogs(), stream_keys("p", "s"), claim, [])
