@@ -1,6 +1,7 @@
 """What people do to the example pages: double clicks, Back, second tabs, and servers that go away."""
 
 import signal
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -119,8 +120,9 @@ def test_build_during_a_job_shows_that_job(page, job, own_server):
 
 def test_a_dead_worker_and_a_dead_redis_get_a_sentence(page, job, own_server):
     for process in psutil.Process(job.process.pid).children(recursive=True):
-        if "celery" in process.cmdline():
-            process.send_signal(signal.SIGKILL)
+        with suppress(psutil.NoSuchProcess):  # a child may have died with its parent
+            if "celery" in process.cmdline():
+                process.send_signal(signal.SIGKILL)
     [state] = wait_until(lambda: own_server.client.keys("*:state"))
     own_server.client.hset(state, "deadline", 1)  # its lease runs out
     expect(page.locator("#note")).to_contain_text("worker went away")
