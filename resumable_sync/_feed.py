@@ -86,7 +86,7 @@ class Feed:
             self.segments, self.tail, self.full_at = segments, tail, end + BATCH_CHARACTERS
 
     def forget_before(self, offset: int) -> None:
-        """Forget the old segments that end before `offset`, from where the log has the text."""
+        """Forget the old segments that end before `offset`. The log has the text up to there."""
         segments = self.segments
         stale = max(
             len(segments) - WINDOW_SEGMENTS,
@@ -95,7 +95,7 @@ class Feed:
         count = min(stale, bisect_right(segments, offset, key=_start) - 1)
         if count > 0 and not self.keeps_all:
             kept = segments[count:]
-            if self.segments is segments:  # as in `start_segment`
+            if self.segments is segments:  # else a finalizer or a signal handler has changed them
                 self.segments = kept
 
     def skip_to(self, offset: int) -> None:
