@@ -16,7 +16,8 @@ from .harness import WORKERS, compare, cpu_seconds, far_away, hear, memory_mb, r
 
 PEERS = Path(__file__).parents[1] / ".venvs/peers"
 SYSTEMS = ["ours-gevent", "ours-threads", "npm", "pypi-port", "pypi-fastapi", "xadd-gevent"]
-FLOORS = ["floor-gevent", "floor-threads"]  # the sources and readers alone, with nothing passed between them
+# The sources and readers alone, with nothing passed between them. The last runs on threads and also stores.
+FLOORS = ["floor-gevent", "floor-threads", "floor-storing"]
 
 # backlog: chunks made before followers attach. chunks: made after. rate: a stream a second, 0 for flat out.
 WORKLOADS = {
@@ -70,6 +71,8 @@ def worker(system, **spec):
 
 
 def lap(system, work):
+    if system == "floor-storing" and work["followers"]:
+        raise RuntimeError("it has no followers")
     with contextlib.ExitStack() as stack:
         url, client, server = stack.enter_context(redis_server())
         producer = stack.enter_context(worker(system, role="producer", url=url, **work))

@@ -28,6 +28,14 @@ if SPEC["system"].startswith("ours"):
 
     create = context.create_new_resumable_stream
 
+elif SPEC["system"] == "floor-storing":
+    from storing_floor import StoringFloor
+
+    floor = StoringFloor(SPEC["url"])
+
+    def create(stream_id, make_stream):
+        return floor.start(stream_id, make_stream).read_at_end()
+
 elif SPEC["system"].startswith("floor"):
 
     def create(stream_id, make_stream):

@@ -1,13 +1,14 @@
 """The same source behind a resumable view and a plain one, for Flask and Django under gunicorn."""
 
-import collections
 import json
 import os
-import threading
+import sys
 import time
-from functools import partial
+import uuid
+from functools import cache, partial
 
 import redis
+from storing_floor import StoringFloor
 
 from resumable_sync import current_stream
 
@@ -53,14 +54,22 @@ def plain(query):
     return map(frame, source(query)) if frame else source(query)
 
 
+@cache
+def storing_floor():
+    return StoringFloor(os.environ["REDIS_URL"])
+
+
 def floor(query):
-    """The least that any design must do: a thread for the source, and a write for each 60 ms of text."""
-    ready = collections.deque()
-    source_thread = threading.Thread(target=ready.extend, args=[plain(query)])
-    source_thread.start()
-    while source_thread.is_alive() or ready:
-        source_thread.join(0.06)
-        yield "".join([ready.popleft() for _ in range(len(ready))])
+    """Stores the text, gives each event an id, and writes about as often as we do in a busy process."""
+    stream = storing_floor().start(uuid.uuid4().hex, partial(source, query))
+    interval = 0.055 if "gunicorn.workers.ggevent" in sys.modules else 0.086
+    given, offset, running = 0, 0, True
+    while running:
+        time.sleep(interval)
+        running = stream.running.locked()
+        chunks = stream.chunks[given:]
+        given += len(chunks)
+        yield "".join([f"data: {chunk}\nid: {(offset := offset + len(chunk))}\n\n" for chunk in chunks])
 
 
 STREAMED_BY_HAND = {"plain": plain, "floor": floor}
