@@ -100,7 +100,6 @@ class Feed:
 
     def skip_to(self, offset: int) -> None:
         """Carry on at `offset`, and leave what lies before it to the log."""
-        self.logged = max(self.logged, offset)
         tail: list[str] = []
         self.segments, self.tail = ((offset, tail),), tail
         self.end, self.full_at = offset, offset + BATCH_CHARACTERS
