@@ -20,6 +20,7 @@ SYSTEMS = ["ours-gevent", "ours-threads", "npm", "pypi-port", "pypi-fastapi", "x
 FLOORS = ["floor-gevent", "floor-threads", "floor-storing"]
 
 # backlog: chunks made before followers attach. chunks: made after. rate: a stream a second, 0 for flat out.
+# views: threads that compute in the producer's process. With them, a source's lateness counts as delay.
 WORKLOADS = {
     "burst": {"streams": 1, "followers": 1, "backlog": 0, "chunks": 50_000, "rate": 0},
     "bursts": {"streams": 10, "followers": 1, "backlog": 0, "chunks": 5_000, "rate": 0},
@@ -29,6 +30,7 @@ WORKLOADS = {
     "chat-900": {"streams": 900, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "slow-900": {"streams": 900, "followers": 1, "backlog": 0, "chunks": 80, "rate": 20},
     "fast-500": {"streams": 500, "followers": 1, "backlog": 0, "chunks": 600, "rate": 200},
+    "beside-views": {"streams": 300, "followers": 1, "backlog": 0, "chunks": 400, "rate": 50, "views": 2},
     "busy": {"streams": 1_000, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "overload": {"streams": 2_400, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "solo": {"streams": 1, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
@@ -73,6 +75,8 @@ def worker(system, **spec):
 def lap(system, work):
     if system == "floor-storing" and work["followers"]:
         raise RuntimeError("it has no followers")
+    if "views" in work and not system.startswith("ours"):
+        raise RuntimeError("it does not run this workload")
     with contextlib.ExitStack() as stack:
         url, client, server = stack.enter_context(redis_server())
         producer = stack.enter_context(worker(system, role="producer", url=url, **work))

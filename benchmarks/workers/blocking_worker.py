@@ -8,12 +8,14 @@ if "-gevent" in sys.argv[1]:
     monkey.patch_all()
 
 import gc
+import itertools
 import json
 import queue
 import random
 import select
 import threading
 import time
+from functools import partial
 
 import chunks
 
@@ -84,6 +86,17 @@ def wait_for_driver():
     sys.stdin.readline()
 
 
+def compute_like_views():
+    """A fifth of the time, for 5 to 30 ms. Now and then one long call, like a full collection."""
+    for n in itertools.count(1):
+        until = time.thread_time() + (work := random.uniform(0.005, 0.03))
+        while time.thread_time() < until:
+            sum(range(2000))
+        if n % 30 == 0:
+            sum(range(4_000_000))
+        time.sleep(4 * work)
+
+
 def producer():
     go, reached = threading.Event(), threading.Semaphore(0)
     streams, backlog, rate = SPEC["streams"], SPEC["backlog"], SPEC["rate"]
@@ -98,17 +111,29 @@ def producer():
             yield chunks.make(backlog + n)
         reached.release()
 
+    def source_with_due_times(index):
+        """A model's tokens wait in the socket while its source is slow, so the delay counts from then."""
+        reached.release()
+        go.wait()
+        for n in range(SPEC["chunks"]):
+            due = started + (n + index / streams) / rate
+            time.sleep(max(0, due - time.monotonic()))
+            yield chunks.make(n, due * 1e9)
+        reached.release()
+
     def wait_for_sources():
         for _ in range(streams):
             reached.acquire()
         chunks.say()
 
     for index in range(streams):
-        create(f"s{index}", lambda index=index: source(index))
+        create(f"s{index}", partial(source_with_due_times if "views" in SPEC else source, index))
     wait_for_sources()
     wait_for_driver()
     started = time.monotonic()
     go.set()
+    for _ in range(SPEC.get("views", 0)):
+        threading.Thread(target=compute_like_views, daemon=True).start()
     wait_for_sources()
 
 

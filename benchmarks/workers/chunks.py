@@ -6,8 +6,8 @@ import time
 SIZE = 64
 
 
-def make(number):
-    return 'data: {"t":%19d,"n":%9d,"delta":"tokens"}\n\n' % (time.monotonic_ns(), number)  # noqa: UP031
+def make(number, made_ns=None):
+    return 'data: {"t":%19d,"n":%9d,"delta":"tokens"}\n\n' % (made_ns or time.monotonic_ns(), number)  # noqa: UP031
 
 
 def say(**message):

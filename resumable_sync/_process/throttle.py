@@ -1,24 +1,26 @@
-"""Slows sources down when more of their threads want to run than the interpreter can serve.
+"""Pauses sources when more of their threads want to run than the interpreter can serve.
 
 Each thread that waits for the interpreter's lock wakes every 5 ms to ask for it. Several hundred of them use
-up the CPU that way, so that nothing is sent and the queue never clears. A sleeping thread costs nothing.
+up the CPU that way, so that nothing is sent and the queue never clears. A paused thread costs nothing.
+
+The scheduler's thread is in that queue too. So the sources that get ahead of it show how long the queue is,
+and by resuming a few at each of its turns it resumes them only as fast as they can be served.
 """
 
-import random
 import time
+from collections import deque
 
 from .pacer import Pacer
+from .runtime import Wakeup
 from .scheduler import Scheduler
 from .threads import UserThreads
 
 _LONG_QUEUE = 200  # a shorter one, as any round of the sender's causes, clears by itself
-_MOST_AHEAD = 32  # in an overload, the queue is kept to this
+_SHORT_QUEUE = 64  # it is kept to this while any source is paused
+_RESUMED_A_TURN = 16
+_TURN_INTERVAL = 0.002
 _PROBE_INTERVAL = 0.005  # the scheduler is kept due about this often, or a queue could grow unseen
-_PAUSE = 0.15, 0.4  # random between these, so that they do not all come back at once
-
-
-def _probe() -> None:
-    """Gives an idle scheduler something to be late for."""
+_LONGEST_PAUSE = 1  # in case the scheduler is held up, as a finalizer can do
 
 
 class Throttle:
@@ -28,6 +30,7 @@ class Throttle:
         self._threads, self._scheduler, self._pacer = threads, scheduler, pacer
         self._ahead: set[int] = set()
         self._ahead_of = 0.0
+        self._paused: deque[Wakeup] = deque()
 
     def after_chunk(self, source: object, now: float, *, may_wait: bool) -> None:
         """To be called for each chunk that comes a time slice or more after `runtime.paced_at`."""
@@ -36,13 +39,22 @@ class Throttle:
             return runtime.pace(now)
         if now < due_at:
             if due_at > now + 2 * _PROBE_INTERVAL:
-                self._scheduler.call_at(now + _PROBE_INTERVAL, _probe)
+                self._scheduler.call_at(now + _PROBE_INTERVAL, self._resume_some)
             return runtime.pace(now)
-        # The scheduler's thread is in the queue too, so the sources that get ahead of it show how long it is.
         if due_at != self._ahead_of:
             self._ahead, self._ahead_of = set(), due_at
         self._ahead.add(id(source))
-        if len(self._ahead) > _LONG_QUEUE:
-            self._pacer.note_overload(now)
-        if len(self._ahead) > _MOST_AHEAD and now < self._pacer.overloaded_until:
-            time.sleep(random.uniform(*_PAUSE))
+        if len(self._ahead) > (_SHORT_QUEUE if self._paused else _LONG_QUEUE):
+            self._pause(now)
+
+    def _pause(self, now: float) -> None:
+        self._pacer.note_overload(now)
+        self._paused.append(wakeup := self._threads.runtime.wakeup())
+        self._scheduler.call_at(now + _TURN_INTERVAL, self._resume_some)
+        wakeup.wait_until(now + _LONGEST_PAUSE)
+
+    def _resume_some(self) -> float | None:
+        """Only the scheduler's thread takes from `_paused`."""
+        for _ in range(min(len(self._paused), _RESUMED_A_TURN)):
+            self._paused.popleft().set()
+        return time.monotonic() + _TURN_INTERVAL if self._paused else None

@@ -1,4 +1,6 @@
 import math
+import threading
+import time
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -6,52 +8,128 @@ import pytest
 
 from resumable_sync._process import runtime, throttle
 from resumable_sync._process.pacer import Pacer
+from resumable_sync._process.scheduler import Scheduler
+from resumable_sync._process.threads import SharedThreads
 
 
-@pytest.fixture
-def paused(monkeypatch):
-    """Lets each source yield once, at the time `now`, and returns how many were paused."""
-    pacer = Pacer(Mock(), on_threads=True)
+class Process:
+    """A throttle whose scheduler runs only when it is told to, and whose pauses return at once."""
 
-    def paused(sources, *, now=100, threads=900, overdue=True, parallel=True, may_wait=True):
-        monkeypatch.setattr(throttle, "time", clock := Mock())
-        running = SimpleNamespace(count=threads, runtime=Mock(parallel=parallel))
-        limiter = throttle.Throttle(running, Mock(due_at=now - 0.01 if overdue else now + 1), pacer)
+    def __init__(self, *, threads=900, parallel=True):
+        self.now, self.wakeups, self.task = 100, [], None
+        self.due_at = self.now
+        running = SimpleNamespace(count=threads, runtime=Mock(parallel=parallel, wakeup=self.wakeup))
+        self.pacer = Pacer(Mock(), on_threads=True)
+        self.throttle = throttle.Throttle(running, self, self.pacer)
+
+    def wakeup(self):
+        self.wakeups.append(Mock())
+        return self.wakeups[-1]
+
+    def call_at(self, when, task):
+        self.due_at, self.task = min(self.due_at, when), task
+
+    def paused(self, sources, *, may_wait=True):
+        """Lets each source yield once, and returns how many were paused."""
+        before = len(self.wakeups)
         for source in sources:
-            limiter.after_chunk(source, now, may_wait=may_wait)
-        return clock.sleep.call_count
+            self.throttle.after_chunk(source, self.now, may_wait=may_wait)
+        return len(self.wakeups) - before
 
-    return paused
+    def take_turn(self):
+        """The scheduler runs, and is at once overdue again. Returns the numbers of all resumed pauses."""
+        if self.task and self.task() is None:
+            self.task = None
+        self.due_at = self.now = self.now + 0.01
+        return [n for n, wakeup in enumerate(self.wakeups) if wakeup.set.called]
 
 
 def queue_of(length):
     return [object() for _ in range(length)]
 
 
-def test_a_queue_that_clears_by_itself_pauses_nobody(paused):
-    assert [paused(queue_of(150), now=now) for now in (100, 100.1, 100.2)] == [0, 0, 0]
+def test_a_queue_that_clears_by_itself_pauses_nobody():
+    process = Process()
+    for _ in range(3):
+        assert process.paused(queue_of(150)) == 0
+        process.take_turn()
+    assert process.pacer.overloaded_until < process.now
 
 
 @pytest.mark.parametrize("threads", [300, 900])
-def test_the_rest_of_a_long_queue_is_paused(paused, threads):
-    assert paused(queue_of(300), threads=threads) == 100
+def test_the_rest_of_a_long_queue_is_paused(threads):
+    process = Process(threads=threads)
+    assert process.paused(queue_of(300)) == 100
+    assert process.pacer.overloaded_until > process.now
 
 
-def test_the_queue_is_then_kept_short_for_a_while(paused):
-    paused(queue_of(300))
-    assert [paused(queue_of(100), now=now) for now in (101, 102, 104)] == [68, 68, 0]
+def test_each_turn_resumes_the_few_that_have_waited_longest():
+    process = Process()
+    process.paused(queue_of(240))
+    assert [process.take_turn() for _ in range(3)] == [list(range(n)) for n in (16, 32, 40)]
+    assert process.task is None
 
 
-def test_one_quick_source_is_no_queue(paused):
-    assert paused([object()] * 300) == 0
+def test_the_queue_is_kept_short_only_while_some_are_paused():
+    process = Process()
+    process.paused(queue_of(300))
+    process.take_turn()
+    assert process.paused(queue_of(100)) == 36
+    while process.task:
+        process.take_turn()
+    assert process.paused(queue_of(150)) == 0
 
 
-@pytest.mark.parametrize(
-    "case",
-    [{"threads": 200}, {"overdue": False}, {"parallel": False}, {"may_wait": False}],
-)
-def test_nothing_else_is_paused(paused, case):
-    assert paused(queue_of(300), **case) == 0
+def test_an_idle_scheduler_is_made_due_so_that_a_queue_is_seen():
+    process = Process()
+    process.due_at = process.now + 1
+    assert process.paused(queue_of(300)) == 0
+    process.now += 0.01
+    assert process.paused(queue_of(300)) == 100
+
+
+def test_one_quick_source_is_no_queue():
+    assert Process().paused([object()] * 300) == 0
+
+
+def test_nothing_else_is_paused():
+    assert Process(threads=200).paused(queue_of(300)) == 0
+    assert Process(parallel=False).paused(queue_of(300)) == 0
+    assert Process().paused(queue_of(300), may_wait=False) == 0
+
+
+@pytest.mark.parametrize("scheduler_returns", [True, False])
+def test_real_threads_go_on_at_the_schedulers_turn_or_after_the_longest_pause(monkeypatch, scheduler_returns):
+    monkeypatch.setattr(throttle, "_LONGEST_PAUSE", 600 if scheduler_returns else 0.05)
+    native = runtime.Runtime()
+    scheduler = Scheduler(SharedThreads(native, Mock(deferring_logs=lambda work: work())))
+    limiter = throttle.Throttle(SimpleNamespace(count=900, runtime=native), scheduler, pacer := Mock())
+    held_up, go_on, pausing = threading.Event(), threading.Event(), threading.Semaphore(0)
+    pacer.note_overload = lambda now: pausing.release()
+
+    def hold_up():
+        held_up.set()
+        go_on.wait(60)
+
+    def yield_chunk(source):
+        limiter.after_chunk(source, time.monotonic(), may_wait=True)
+
+    scheduler.call_at(0, hold_up)
+    assert held_up.wait(30)
+    sources = queue_of(250)
+    for source in sources[:200]:
+        yield_chunk(source)
+    threads = [threading.Thread(target=yield_chunk, args=[source], daemon=True) for source in sources[200:]]
+    for thread in threads:
+        thread.start()
+        assert pausing.acquire(timeout=30)
+    if scheduler_returns:
+        assert all(thread.is_alive() for thread in threads)
+        go_on.set()
+    for thread in threads:
+        thread.join(30)
+        assert not thread.is_alive()
+    go_on.set()
 
 
 def test_every_chunk_of_a_long_queue_is_seen_however_close_they_come(connect, monkeypatch):
