@@ -8,7 +8,7 @@ and by resuming a few at each of its turns it resumes them only as fast as they 
 """
 
 import time
-from collections import deque
+from collections import OrderedDict
 
 from .pacer import Pacer
 from .runtime import Wakeup
@@ -17,8 +17,9 @@ from .threads import UserThreads
 
 _LONG_QUEUE = 200  # a shorter one, as any round of the sender's causes, clears by itself
 _SHORT_QUEUE = 64  # it is kept to this while any source is paused
-_RESUMED_A_TURN = 16
-_TURN_INTERVAL = 0.002
+_TURN_INTERVAL, _RESUMED_A_TURN = 0.002, 16
+# Threads that compute can make a turn later than a short queue would. More are resumed then, or they starve.
+_LATE_TURN, _RESUMED_A_SECOND = 0.005, 8000
 _PROBE_INTERVAL = 0.005  # the scheduler is kept due about this often, or a queue could grow unseen
 _LONGEST_PAUSE = 1  # in case the scheduler is held up, as a finalizer can do
 
@@ -30,12 +31,12 @@ class Throttle:
         self._threads, self._scheduler, self._pacer = threads, scheduler, pacer
         self._ahead: set[int] = set()
         self._ahead_of = 0.0
-        self._paused: deque[Wakeup] = deque()
+        self._paused: OrderedDict[int, Wakeup] = OrderedDict()  # by source, so it cannot outgrow them
 
-    def after_chunk(self, source: object, now: float, *, may_wait: bool) -> None:
+    def after_chunk(self, source: object, now: float, *, may_pause: bool) -> None:
         """To be called for each chunk that comes a time slice or more after `runtime.paced_at`."""
         runtime, due_at = self._threads.runtime, self._scheduler.due_at
-        if not (may_wait and runtime.parallel and self._threads.count > _LONG_QUEUE):
+        if not (may_pause and runtime.parallel and self._threads.count > _LONG_QUEUE):
             return runtime.pace(now)
         if now < due_at:
             if due_at > now + 2 * _PROBE_INTERVAL:
@@ -45,16 +46,20 @@ class Throttle:
             self._ahead, self._ahead_of = set(), due_at
         self._ahead.add(id(source))
         if len(self._ahead) > (_SHORT_QUEUE if self._paused else _LONG_QUEUE):
-            self._pause(now)
+            self._pause(source, now)
 
-    def _pause(self, now: float) -> None:
+    def _pause(self, source: object, now: float) -> None:
         self._pacer.note_overload(now)
-        self._paused.append(wakeup := self._threads.runtime.wakeup())
+        self._paused[id(source)] = wakeup = self._threads.runtime.wakeup()
         self._scheduler.call_at(now + _TURN_INTERVAL, self._resume_some)
         wakeup.wait_until(now + _LONGEST_PAUSE)
 
     def _resume_some(self) -> float | None:
         """Only the scheduler's thread takes from `_paused`."""
-        for _ in range(min(len(self._paused), _RESUMED_A_TURN)):
-            self._paused.popleft().set()
-        return time.monotonic() + _TURN_INTERVAL if self._paused else None
+        now = time.monotonic()
+        late_by = max(now - self._scheduler.due_at - _LATE_TURN, 0)
+        count = max(int(late_by * _RESUMED_A_SECOND), _RESUMED_A_TURN)
+        for _ in range(min(count, _LONG_QUEUE, len(self._paused))):
+            _, wakeup = self._paused.popitem(last=False)
+            wakeup.set()
+        return now + _TURN_INTERVAL if self._paused else None

@@ -86,14 +86,14 @@ class Attempt:
         if self._replay:
             for chunk in (chunks := iter(chunks)):
                 # Adding nothing looks for a stop, and counts against `idle_timeout`.
-                if not self.producer.add(("",), may_wait):
+                if not self.producer.add(("",), may_wait, may_pause=may_wait):
                     return False
                 if outcome := self._replay.push(plain_chunk(chunk)):
                     chunks = chain(self._apply(outcome), chunks)
                     break
             else:  # some iterators, such as gevent's queue, block if they are asked again after their end
                 return True
-        return self.producer.add(chunks, may_wait)
+        return self.producer.add(chunks, may_wait, may_pause=may_wait)
 
     def _apply(self, outcome: Outcome) -> list[str]:
         self._replay = None

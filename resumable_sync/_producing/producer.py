@@ -93,8 +93,12 @@ class Producer:
         """Whether the caller must not wait: it is a finalizer or a signal handler inside our own code."""
         return on_shared_thread() or self._lock._is_owned()  # type: ignore[attr-defined]
 
-    def add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
-        """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped."""
+    def add(self, chunks: Iterable[str | None], may_wait: bool = True, may_pause: bool = False) -> bool:
+        """Add the chunks as they come. Returns False at the first that is refused: the stream has stopped.
+
+        It `may_wait` for Redis, and `may_pause` for other threads. Only a source's own thread may pause: a
+        writer's caller can be an event loop, or a handler that holds a lock which the scheduler needs.
+        """
         feed, lock, runtime = self.feed, self._lock, self._services.runtime
         for chunk in chunks:
             self._yielded_at = now = time.monotonic()
@@ -125,7 +129,7 @@ class Producer:
             if feed.tail is not tail:
                 self._segment_filled(may_wait)
             if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
-                self._services.throttle.after_chunk(self, now, may_wait=may_wait and not self.blocks_sender)
+                self._services.throttle.after_chunk(self, now, may_pause=may_pause)
         return True
 
     def replace_text(self) -> None:

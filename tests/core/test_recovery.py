@@ -646,7 +646,7 @@ def test_an_async_source_that_repeats_its_text_is_never_paused_on_the_event_loop
 
     context, waits = connect(), []
     until_error(context.resumable_stream("s", handing_over("a", "b")), ProducerLost)
-    monkeypatch.setattr(Throttle, "after_chunk", lambda *_, may_wait: waits.append(may_wait))
+    monkeypatch.setattr(Throttle, "after_chunk", lambda *_, may_pause: waits.append(may_pause))
     assert context.recover("s", source)
     assert "".join(context.resume_existing_stream("s")) == "abc"
     assert set(waits) == {False}

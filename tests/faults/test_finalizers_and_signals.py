@@ -129,16 +129,20 @@ def test_a_finalizer_on_the_senders_thread_does_not_wait_for_that_thread(connect
     wait_until(lambda: context.has_existing_stream("s") == "done")
 
 
-def test_a_finalizer_that_writes_on_a_shared_thread_is_not_paused(connect, monkeypatch):
+def test_only_a_source_is_paused_and_never_a_writer(connect, monkeypatch):
+    """A writer's caller may be a finalizer, a signal handler or an event loop."""
     context, asked = connect(), []
     engine = engine_of(context)
     monkeypatch.setattr(engine.services.runtime, "paced_at", -math.inf)
-    monkeypatch.setattr(engine.services.throttle, "after_chunk", lambda *_, may_wait: asked.append(may_wait))
+    monkeypatch.setattr(
+        engine.services.throttle, "after_chunk", lambda *_, may_pause: asked.append(may_pause)
+    )
     with context.writer("s") as writer:
         writer.write("from its own thread")
         engine.store.follow(engine.keys("s"), lambda _: writer.write("from the sender's"))
         wait_until(lambda: len(asked) == 2)
-    assert asked == [True, False]
+    context.run("other", ["from a source"])
+    assert asked == [False, False, True]
 
 
 def test_a_generator_that_is_closed_does_not_wait_for_its_writers_end(connect, proxy):

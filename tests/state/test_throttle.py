@@ -2,7 +2,7 @@ import math
 import threading
 import time
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -17,8 +17,9 @@ class Process:
 
     def __init__(self, *, threads=900, parallel=True):
         self.now, self.wakeups, self.task = 100, [], None
-        self.due_at = self.now
-        running = SimpleNamespace(count=threads, runtime=Mock(parallel=parallel, wakeup=self.wakeup))
+        self.due_at, self.task_at = self.now, math.inf
+        self.runtime = Mock(parallel=parallel, wakeup=self.wakeup)
+        running = SimpleNamespace(count=threads, runtime=self.runtime)
         self.pacer = Pacer(Mock(), on_threads=True)
         self.throttle = throttle.Throttle(running, self, self.pacer)
 
@@ -27,19 +28,20 @@ class Process:
         return self.wakeups[-1]
 
     def call_at(self, when, task):
-        self.due_at, self.task = min(self.due_at, when), task
+        self.task_at, self.task = min(self.task_at, when), task
 
-    def paused(self, sources, *, may_wait=True):
+    def paused(self, sources, *, may_pause=True):
         """Lets each source yield once, and returns how many were paused."""
         before = len(self.wakeups)
         for source in sources:
-            self.throttle.after_chunk(source, self.now, may_wait=may_wait)
+            self.throttle.after_chunk(source, self.now, may_pause=may_pause)
         return len(self.wakeups) - before
 
-    def take_turn(self):
+    def take_turn(self, late_by=0):
         """The scheduler runs, and is at once overdue again. Returns the numbers of all resumed pauses."""
-        if self.task and self.task() is None:
-            self.task = None
+        with patch.object(throttle, "time", Mock(monotonic=lambda: self.due_at + late_by)):
+            if self.task and self.task() is None:
+                self.task = None
         self.due_at = self.now = self.now + 0.01
         return [n for n, wakeup in enumerate(self.wakeups) if wakeup.set.called]
 
@@ -61,6 +63,8 @@ def test_the_rest_of_a_long_queue_is_paused(threads):
     process = Process(threads=threads)
     assert process.paused(queue_of(300)) == 100
     assert process.pacer.overloaded_until > process.now
+    assert process.task_at < process.now + 0.01
+    assert not process.runtime.pace.called  # that would hide the next chunks from the throttle
 
 
 def test_each_turn_resumes_the_few_that_have_waited_longest():
@@ -68,6 +72,20 @@ def test_each_turn_resumes_the_few_that_have_waited_longest():
     process.paused(queue_of(240))
     assert [process.take_turn() for _ in range(3)] == [list(range(n)) for n in (16, 32, 40)]
     assert process.task is None
+
+
+@pytest.mark.parametrize(("late_by", "resumed"), [(0.004, 16), (0.0151, 80), (3, 200)])
+def test_a_turn_that_other_work_has_made_late_resumes_more(late_by, resumed):
+    process = Process()
+    process.paused(queue_of(800))
+    assert len(process.take_turn(late_by)) == resumed
+
+
+def test_a_source_whose_pause_ran_out_keeps_its_one_place():
+    process, sources = Process(), queue_of(220)
+    process.paused(sources)
+    assert process.paused(sources[200:]) == 20
+    assert process.take_turn() == list(range(20, 36))
 
 
 def test_the_queue_is_kept_short_only_while_some_are_paused():
@@ -84,18 +102,21 @@ def test_an_idle_scheduler_is_made_due_so_that_a_queue_is_seen():
     process = Process()
     process.due_at = process.now + 1
     assert process.paused(queue_of(300)) == 0
-    process.now += 0.01
-    assert process.paused(queue_of(300)) == 100
+    assert process.task_at < process.now + 0.01
+    assert process.runtime.pace.called
 
 
 def test_one_quick_source_is_no_queue():
     assert Process().paused([object()] * 300) == 0
 
 
-def test_nothing_else_is_paused():
-    assert Process(threads=200).paused(queue_of(300)) == 0
-    assert Process(parallel=False).paused(queue_of(300)) == 0
-    assert Process().paused(queue_of(300), may_wait=False) == 0
+@pytest.mark.parametrize(
+    ("process", "may_pause"), [({"threads": 200}, True), ({"parallel": False}, True), ({}, False)]
+)
+def test_nothing_else_is_paused(process, may_pause):
+    process = Process(**process)
+    assert process.paused(queue_of(300), may_pause=may_pause) == 0
+    assert process.runtime.pace.called
 
 
 @pytest.mark.parametrize("scheduler_returns", [True, False])
@@ -112,7 +133,7 @@ def test_real_threads_go_on_at_the_schedulers_turn_or_after_the_longest_pause(mo
         go_on.wait(60)
 
     def yield_chunk(source):
-        limiter.after_chunk(source, time.monotonic(), may_wait=True)
+        limiter.after_chunk(source, time.monotonic(), may_pause=True)
 
     scheduler.call_at(0, hold_up)
     assert held_up.wait(30)
