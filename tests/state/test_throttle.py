@@ -40,8 +40,9 @@ class Process:
     def take_turn(self, late_by=0):
         """The scheduler runs, and is at once overdue again. Returns the numbers of all resumed pauses."""
         with patch.object(throttle, "time", Mock(monotonic=lambda: self.due_at + late_by)):
-            if self.task and self.task() is None:
-                self.task = None
+            again = self.task and self.task()
+        assert again is None or again < self.due_at + late_by + 0.01
+        self.task, self.task_at = again and self.task, again or math.inf
         self.due_at = self.now = self.now + 0.01
         return [n for n, wakeup in enumerate(self.wakeups) if wakeup.set.called]
 
@@ -81,11 +82,26 @@ def test_a_turn_that_other_work_has_made_late_resumes_more(late_by, resumed):
     assert len(process.take_turn(late_by)) == resumed
 
 
-def test_a_source_whose_pause_ran_out_keeps_its_one_place():
-    process, sources = Process(), queue_of(220)
-    process.paused(sources)
-    assert process.paused(sources[200:]) == 20
-    assert process.take_turn() == list(range(20, 36))
+def test_pauses_that_ran_out_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(throttle, "_MOST_PAUSED", 30)
+    process = Process()
+    process.paused(queue_of(300))
+    assert process.take_turn() == list(range(70, 86))
+
+
+def test_a_source_that_was_held_up_does_not_make_the_next_turn_look_late():
+    process = Process()
+    process.paused(queue_of(300))
+    process.take_turn()
+    next_turn, process.now = process.task_at, process.now - 0.05
+    process.paused(queue_of(1))
+    assert process.task_at == next_turn
+
+
+def test_a_writer_is_not_paused_and_does_not_hide_the_queue():
+    process = Process()
+    assert process.paused(queue_of(300), may_pause=False) == 0
+    assert not process.runtime.pace.called
 
 
 def test_the_queue_is_kept_short_only_while_some_are_paused():
@@ -110,12 +126,10 @@ def test_one_quick_source_is_no_queue():
     assert Process().paused([object()] * 300) == 0
 
 
-@pytest.mark.parametrize(
-    ("process", "may_pause"), [({"threads": 200}, True), ({"parallel": False}, True), ({}, False)]
-)
-def test_nothing_else_is_paused(process, may_pause):
-    process = Process(**process)
-    assert process.paused(queue_of(300), may_pause=may_pause) == 0
+@pytest.mark.parametrize("kind", [{"threads": 200}, {"parallel": False}])
+def test_few_threads_and_greenlets_are_not_paused(kind):
+    process = Process(**kind)
+    assert process.paused(queue_of(300)) == 0
     assert process.runtime.pace.called
 
 
