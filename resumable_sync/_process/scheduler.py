@@ -31,13 +31,14 @@ class Scheduler:
     def call_at(self, when: float, task: Task) -> bool:
         """A task has one time, the earliest that was asked for. Returns False if no thread can be had."""
         with self._lock:
-            if (old := self._times.get(task)) is not None:
-                if old <= when:
-                    return self._worker.running or self._worker.wake()
-                del self._tasks[old][task]
+            if self._times.get(task, math.inf) <= when:
+                return self._worker.running or self._worker.wake()
+            no_tasks: dict[Task, None] = {}  # made before the check, since that can run a finalizer
             if new_time := when not in self._tasks:
-                self._tasks[when] = {}
+                self._tasks[when] = no_tasks
                 heapq.heappush(self._heap, when)
+            if task in self._times:  # a signal handler can run at any call, so the move has none
+                del self._tasks[self._times[task]][task]
             self._times[task], self._tasks[when][task] = when, None
             earliest = new_time and when == self._heap[0]
         return (self._worker.running and not earliest) or self._worker.wake()
@@ -53,8 +54,11 @@ class Scheduler:
 
     def _run_due(self) -> float | None:
         with self._lock:
+            # Made before the check, since that can run a finalizer which adds a task.
+            heap: list[float] = []
+            tasks: dict[float, dict[Task, None]] = {}
             if not self._times:
-                self._heap, self._tasks, self.due_at = [], {}, math.inf
+                self._heap, self._tasks, self.due_at = heap, tasks, math.inf
                 return None
             self.due_at = self._heap[0]
             if self._heap[0] > time.monotonic():

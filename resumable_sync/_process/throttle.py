@@ -39,12 +39,12 @@ class Throttle:
         runtime, due_at = self._threads.runtime, self._scheduler.due_at
         if not (runtime.parallel and self._threads.count > _LONG_QUEUE):
             return runtime.pace(now)
+        if not may_pause:
+            return None  # without `pace`, which would hide the sources' next chunks from this method
         if now < due_at:
             if not self._paused and due_at > now + 2 * _PROBE_INTERVAL:
                 self._scheduler.call_at(now + _PROBE_INTERVAL, self._resume_some)
             return runtime.pace(now)
-        if not may_pause:
-            return None  # without `pace`, which would hide the sources' next chunks from this method
         if due_at != self._ahead_of:
             self._ahead, self._ahead_of = set(), due_at
         self._ahead.add(id(source))
