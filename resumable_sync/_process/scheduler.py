@@ -45,8 +45,8 @@ class Scheduler:
 
     def cancel(self, task: Task) -> None:
         with self._lock:
-            if (when := self._times.pop(task, None)) is not None:
-                del self._tasks[when][task]
+            if task in self._times:  # with no call, as above
+                del self._tasks[self._times[task]][task], self._times[task]
 
     def close(self) -> None:
         """Let the thread end now if it has no task."""
