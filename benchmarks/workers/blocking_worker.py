@@ -100,6 +100,8 @@ def compute_like_views():
 def producer():
     go, reached = threading.Event(), threading.Semaphore(0)
     streams, backlog, rate = SPEC["streams"], SPEC["backlog"], SPEC["rate"]
+    # A model's tokens wait in the socket while its source is slow, so this delay counts from their due time.
+    from_due_time = "views" in SPEC
 
     def source(index):
         yield from map(chunks.make, range(backlog))
@@ -107,18 +109,9 @@ def producer():
         go.wait()
         for n in range(SPEC["chunks"]):
             if rate:
-                time.sleep(max(0, started + (n + index / streams) / rate - time.monotonic()))
-            yield chunks.make(backlog + n)
-        reached.release()
-
-    def source_with_due_times(index):
-        """A model's tokens wait in the socket while its source is slow, so the delay counts from then."""
-        reached.release()
-        go.wait()
-        for n in range(SPEC["chunks"]):
-            due = started + (n + index / streams) / rate
-            time.sleep(max(0, due - time.monotonic()))
-            yield chunks.make(n, due * 1e9)
+                due = started + (n + index / streams) / rate
+                time.sleep(max(0, due - time.monotonic()))
+            yield chunks.make(backlog + n, due * 1e9 if from_due_time else None)
         reached.release()
 
     def wait_for_sources():
@@ -127,7 +120,7 @@ def producer():
         chunks.say()
 
     for index in range(streams):
-        create(f"s{index}", partial(source_with_due_times if "views" in SPEC else source, index))
+        create(f"s{index}", partial(source, index))
     wait_for_sources()
     wait_for_driver()
     started = time.monotonic()
