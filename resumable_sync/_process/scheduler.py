@@ -33,11 +33,11 @@ class Scheduler:
         with self._lock:
             if self._times.get(task, math.inf) <= when:
                 return self._worker.running or self._worker.wake()
-            no_tasks: dict[Task, None] = {}  # made before the check, since that can run a finalizer
+            no_tasks: dict[Task, None] = {}  # made before the check: allocating can run a finalizer
             if new_time := when not in self._tasks:
                 self._tasks[when] = no_tasks
                 heapq.heappush(self._heap, when)
-            if task in self._times:  # a signal handler can run at any call, so the move has none
+            if task in self._times:  # moved without a call, since a signal handler can run at any
                 del self._tasks[self._times[task]][task]
             self._times[task], self._tasks[when][task] = when, None
             earliest = new_time and when == self._heap[0]
@@ -45,7 +45,7 @@ class Scheduler:
 
     def cancel(self, task: Task) -> None:
         with self._lock:
-            if task in self._times:  # with no call, as above
+            if task in self._times:  # without a call, at which a signal handler could raise
                 del self._tasks[self._times[task]][task], self._times[task]
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Scheduler:
 
     def _run_due(self) -> float | None:
         with self._lock:
-            # Made before the check, since that can run a finalizer which adds a task.
+            # Made before the check: allocating can run a finalizer, which may add a task.
             heap: list[float] = []
             tasks: dict[float, dict[Task, None]] = {}
             if not self._times:
