@@ -5,7 +5,8 @@ one from `engine_of(context)`, and use nothing else that is private to the conte
 """
 
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 
 from ._errors import (
     BackendUnavailable,
@@ -38,10 +39,11 @@ from ._redis.backends import Backend
 from ._redis.keys import Keys, stream_keys
 from ._redis.operations import Operations
 from ._redis.store import ClaimMode, Store, new_token
-from ._request.surroundings import Surroundings, wait_for_withdrawal
+from ._request.surroundings import Surroundings, after_transactions, in_transaction, wait_for_withdrawal
 from ._states import Phase, StreamState
 
 _CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`
+_LOCKED_WAIT = 2  # for `on_end`, in a transaction; the rest of the wait comes after the commit
 _PAST_ANY_END = 2**52
 _RETRY_TIMEOUT = 3600  # for which readers wait for the next try of `run`
 
@@ -159,18 +161,17 @@ class Engine:
         self, keys: Keys, source: Source, options: StreamOptions, *, append: bool, will_retry: bool
     ) -> StreamState:
         check_source(source)
-        delivery = self.launcher.deliver(keys, options, append=append)
+        retry_for = _RETRY_TIMEOUT if will_retry else 0
+        delivery = self.launcher.deliver(keys, options, append=append, retry_for=retry_for)
         if isinstance(delivery, Phase):
             discard(source)
             return delivery.state or StreamState.CANCELLED  # None: deleted
         try:
             delivery.drain(source)
         except BaseException as error:
-            delivery.finish(
-                End(Phase.PENDING, None, _RETRY_TIMEOUT) if will_retry else End(Phase.FAILED, error)
-            )
+            delivery.finish(End(Phase.PENDING, None, retry_for) if will_retry else End(Phase.FAILED, error))
             raise
-        if (phase := delivery.finish(End(Phase.DONE))) is Phase.LOST:
+        if (phase := delivery.finish(End(Phase.DONE))) in (Phase.LOST, Phase.PENDING):
             raise ProducerLost(keys.stream_id, "its context was closed")
         return phase.as_ending
 
@@ -204,10 +205,23 @@ class Engine:
         # A producer here can be stopped even when Redis is down or has forgotten it.
         if producer:
             stopped, life = producer.stop(Phase.CANCELLED) or stopped, life or producer.feed.life
-        if wait and life:
-            with suppress(StreamInterrupted, StreamNotFound, StreamExpired):  # each of them is an end
-                Follower(self._feeds, keys, Position(life, _PAST_ANY_END)).pull()
+        # `on_end` may be waiting for a row that the caller's transaction has locked.
+        if wait and life and not self._wait_for_end(keys, life, _LOCKED_WAIT if in_transaction() else None):
+            after_transactions(partial(self._wait_after_transaction, keys, life))
         return stopped
+
+    def _wait_for_end(self, keys: Keys, life: str, timeout: float | None) -> bool:
+        with (
+            suppress(StreamInterrupted, StreamNotFound, StreamExpired),  # each of them is an end
+            closing(Follower(self._feeds, keys, Position(life, _PAST_ANY_END))) as follower,
+        ):
+            return follower.pull(timeout) is None
+        return True
+
+    def _wait_after_transaction(self, keys: Keys, life: str, committed: bool) -> None:
+        if committed:
+            with suppress(BackendUnavailable):  # the cancel stands, and the caller's later callbacks must run
+                self._wait_for_end(keys, life, None)
 
     def delete(self, keys: Keys) -> None:
         producer = self._outbox.latest.get(keys.stream_id)

@@ -38,7 +38,12 @@ class _Text:
         ReaderState(keys.stream_id, Position()).attach(page)  # for its lookup errors
         self._keys, self._store = keys, feeds.store
         producer = feeds.local_producer(keys.stream_id)
-        if producer and producer.feed.life == page.life:
+        self.state = page.phase.state
+        if producer and producer.feed.life != page.life:
+            producer = None
+        if page.phase is Phase.STOPPING and not (producer and producer.life.end):
+            self.state = StreamState.RUNNING  # its producer has yet to store the last of its text
+        if producer:
             self._feed: Feed = producer.feed
         else:
             self._feed = Feed(keys, page.life, page.length)
@@ -95,5 +100,5 @@ def snapshot(feeds: Feeds, keys: Keys, position: Position, last_lines: int | Non
             text = _Text(feeds, keys)
             start = position if last_lines is None else text.start_of_last_lines(last_lines)
             found, end = text.read(start, text.length)
-            assert text.page.phase.state
-            return Snapshot(found, end.cursor, text.page.phase.state)
+            assert text.state
+            return Snapshot(found, end.cursor, text.state)

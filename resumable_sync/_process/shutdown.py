@@ -10,12 +10,12 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from types import FrameType
 from typing import Any, Protocol
 
-from . import runtime, servers
+from . import runtime, servers, uwsgi
 from .monitor import logger
 
 # The seconds before the server kills the process, at which
@@ -23,8 +23,7 @@ SOURCES_MARGIN = 1.5  # the last sources are given up, so that they can clean up
 SAVES_MARGIN = 0.75  # saves are given up, so that Redis and the log can be told
 _EXIT_MARGIN = 0.25  # nothing more is waited for
 _IMPATIENT_TIME = SAVES_MARGIN + 1
-_UWSGI_MERCY = 60
-_MOD_WSGI_TIME = 4
+_MOD_WSGI_TIME = 3  # after which Apache kills its daemon processes
 _OWN_SIGNALS = ("gunicorn.arbiter", "uwsgi", "mod_wsgi")  # these servers tell of a stop in other ways
 
 
@@ -152,11 +151,19 @@ def _hook_exit() -> None:
             worker.cfg.set(name, _impatient_then(getattr(worker.cfg, name)))
     if uvicorn := sys.modules.get("uvicorn.server"):
         _hook_uvicorn(uvicorn.Server)
-    uwsgi: Any = sys.modules.get("uwsgi")
-    if uwsgi:  # with --gevent, it runs this hook and none of Python's
-        uwsgi.atexit = partial(_finish_uwsgi, getattr(uwsgi, "atexit", None))
+    if uwsgi.server():
+        _under_uwsgi.hook_exit()
+        if _under_uwsgi.is_deaf:
+            logger.warning(
+                "If uWSGI stops this worker during a request, its streams are neither finished nor saved."
+                " Import resumable_sync as the app loads, after anything that sets uwsgi.post_fork_hook."
+            )
     elif subscribe := getattr(sys.modules.get("mod_wsgi"), "subscribe_shutdown", None):
         subscribe(lambda *_, **__: _finish(killed_in=_MOD_WSGI_TIME))
+        logger.warning(
+            "Under mod_wsgi, streams get only 1.5 s to finish at a stop. If request-timeout is set, a long"
+            " response to a client that cannot reconnect can end this process with its streams."
+        )
     elif signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         catch_term()
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and not (_impatient or worker):
@@ -202,12 +209,6 @@ def _hook_uvicorn(server_class: Any) -> None:
     server_class.shutdown = finish_too
 
 
-def _finish_uwsgi(users_hook: Any) -> None:
-    _finish()
-    if users_hook:
-        users_hook()
-
-
 def _before_pools_stop() -> None:
     # Threads that are not daemons keep the program running, and it may go on using its streams.
     others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
@@ -220,14 +221,24 @@ def _expect_kill(seconds: float) -> None:
 
 
 def _finish(since: float | None = None, *, final: bool = True, killed_in: float = math.inf) -> None:
-    assert _process
+    if not _process:
+        return
     since, worker = since or time.monotonic(), servers.gunicorn_worker()
     patient = not (_impatient or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
     _process.stopping |= final
     _expect_kill(killed_in if patient else _IMPATIENT_TIME)
     if worker and worker.cfg.timeout:  # an exiting worker sends no heartbeat
         _expect_kill(worker.cfg.timeout - 1)
-    if uwsgi := sys.modules.get("uwsgi"):
-        _expect_kill(float(uwsgi.opt.get("worker-reload-mercy", _UWSGI_MERCY)) - 1)
+    if uwsgi.server():
+        _expect_uwsgis_kill()
     for engine in runtime.live_keys(_engines):
         engine.finish_at_exit(since, patient, final=final or not patient)
+
+
+def _expect_uwsgis_kill() -> None:
+    _expect_kill(uwsgi.mercy() - 1)
+
+
+_under_uwsgi = uwsgi.Stopper(_expect_uwsgis_kill, _finish)
+if uwsgi.server():
+    _under_uwsgi.hook_start()

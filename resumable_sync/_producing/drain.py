@@ -14,6 +14,7 @@ from .forms import Source, check_chunks, discard, is_async
 from .life import End
 from .producer import Producer, plain_chunk
 from .replay import Outcome, Replay
+from .saves import PendingSave
 
 
 class Attempt:
@@ -26,8 +27,9 @@ class Attempt:
         surroundings: Surroundings,
         stream: CurrentStream,
         replay: Replay | None,
+        save: PendingSave | None,
     ) -> None:
-        self.producer = producer
+        self.producer, self.save = producer, save
         self._runtime = services.runtime
         self._surroundings = surroundings
         self._stream = stream
@@ -56,8 +58,9 @@ class Attempt:
     def drain_and_end(self, make_stream: Source) -> None:
         """What a source's own thread does."""
         producer, began, failure = self.producer, False, None
-        if producer.life.end:
-            return discard(make_stream)
+        if end := producer.life.end:
+            discard(make_stream)
+            return self.finish(end)
         running.set(self._stream)  # for the teardown functions too
         try:
             with self._surroundings.entered():
@@ -75,11 +78,17 @@ class Attempt:
                 failure = error
             elif error is not failure:  # the source had ended, so this does not change the ending
                 logger.exception("A teardown function failed after a stream's source")
-        producer.finish(End(Phase.DONE if failure is None else Phase.FAILED, failure))
+        self.finish(End(Phase.DONE if failure is None else Phase.FAILED, failure))
         if failure is not None:
             if not producer.interrupted:
                 logger.error("Stream %r failed", producer.keys.stream_id, exc_info=failure)
             self._runtime.pass_on_exit(failure)
+
+    def finish(self, end: End) -> None:
+        """The source is closed. End the stream, unless it has ended."""
+        if self.save:
+            self.save.note_source_closed()
+        self.producer.finish(end)
 
     def _add(self, chunks: Iterable[str | None], may_wait: bool = True) -> bool:
         """As `Producer.add`, but what only repeats an earlier attempt's text is left out."""

@@ -10,7 +10,7 @@ from .._states import StreamState
 from .current import call_as
 from .life import Event, Saving
 from .producer import Producer
-from .surrogates import without_halves
+from .surrogates import storable
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Ending:
 
     @cached_property
     def text(self) -> str:
-        """The chunks, joined. A lone surrogate, which no database takes, is replaced with U+FFFD."""
-        return without_halves("".join("".join(unpacked(segment)) for segment in self._segments))
+        """The chunks, joined. A lone surrogate or a NUL, which databases refuse, is replaced with U+FFFD."""
+        return storable("".join("".join(unpacked(segment)) for segment in self._segments))
 
 
 def call_on_end(on_end: Callable[[Ending], object], producer: Producer, surroundings: Surroundings) -> None:

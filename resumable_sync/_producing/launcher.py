@@ -1,5 +1,6 @@
 """Every way to become a stream's producer: claims it, and sets its source and callbacks going."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -9,11 +10,12 @@ from .._process import shutdown
 from .._process.monitor import Observer, Report, logger
 from .._process.services import Services
 from .._redis.keys import Keys
-from .._redis.store import ClaimMode, Store, Terms
-from .._request.surroundings import Surroundings, wait_for_withdrawal
+from .._redis.store import Claim, ClaimMode, Store, Terms
+from .._request.surroundings import Surroundings, in_transaction, wait_for_withdrawal
+from .._request.view import PATIENCE
 from .._states import Phase, StreamState
 from .current import CurrentStream
-from .delivery import Delivery, wait_until_stored
+from .delivery import Delivery
 from .drain import Attempt
 from .ending import call_on_end
 from .forms import Source, StreamOptions, discard
@@ -21,7 +23,10 @@ from .life import SAVE, SETTLE, End
 from .outbox import Outbox
 from .producer import Producer
 from .replay import Replay
+from .saves import PendingSave
 from .writer import StreamWriter
+
+_SAVE_POLL = 0.25
 
 
 class Launcher:
@@ -68,22 +73,28 @@ class Launcher:
             if isinstance(error, RuntimeError):  # out of threads
                 raise LimitExceeded(keys.stream_id, str(error)) from None
             raise
+        if surroundings.gate and self._services.options.wait_until:
+            # The view may be waiting for the future, and nothing shows whether it is.
+            opens_at = time.monotonic() + PATIENCE
+            self._services.scheduler.call_at(opens_at, partial(surroundings.gate.decide, True))
         self._announce(producer)
         return producer
 
-    def deliver(self, keys: Keys, options: StreamOptions, *, append: bool) -> Delivery | Phase:
-        surroundings, lease = Surroundings(), self._services.options.lease
-        terms = Terms(append, options.on_end is not None, options.unwatched_timeout)
-        producer = self._outbox.claim(keys, "deliver", terms)
-        if isinstance(producer, Phase):
-            if options.on_end:  # an earlier try may have ended without its save
-                saver = self.start(keys, "recover", None, options, surroundings, after_view=False)
-                if isinstance(saver, Producer):
-                    wait_until_stored(saver, lease)
-            return producer
-        attempt = self._attempt(producer, options, surroundings, replays=False)
-        self._announce(producer)
-        return Delivery(attempt, lease)
+    def deliver(
+        self, keys: Keys, options: StreamOptions, *, append: bool, retry_for: float = 0
+    ) -> Delivery | Phase:
+        """With `retry_for`, a shutdown leaves the stream pending for that long."""
+        terms = Terms(append, options.on_end is not None, options.unwatched_timeout, retry_for=retry_for)
+        # RECOVERED says that an earlier try has yet to save. It will do so, or its lease will run out.
+        while (producer := self._outbox.claim(keys, "deliver", terms)) is Phase.RECOVERED:
+            time.sleep(_SAVE_POLL)
+        if isinstance(producer, Producer):
+            return self._delivery(producer, options)
+        if options.on_end:  # an earlier try may have ended without its save
+            saver = self._outbox.claim(keys, "save", Terms(has_on_end=True))
+            if isinstance(saver, Producer):
+                self._delivery(saver, options).finish(_stored_end(saver.claim))
+        return producer
 
     def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter | Phase:
         producer = self._outbox.claim(keys, mode, Terms(append))
@@ -94,26 +105,42 @@ class Launcher:
         self._announce(producer)
         return writer
 
+    def _delivery(self, producer: Producer, options: StreamOptions) -> Delivery:
+        waits = options.on_end is not None and in_transaction()
+        attempt = self._attempt(producer, options, Surroundings(), replays=False, in_transaction=waits)
+        self._announce(producer)
+        return Delivery(attempt, self._services.options.lease, in_transaction=waits)
+
     def _attempt(
-        self, producer: Producer, options: StreamOptions, surroundings: Surroundings, *, replays: bool
+        self,
+        producer: Producer,
+        options: StreamOptions,
+        surroundings: Surroundings,
+        *,
+        replays: bool,
+        in_transaction: bool = False,
     ) -> Attempt:
         self._observe(producer, surroundings)
+        save = None
         if options.on_end:
-            save = partial(call_on_end, options.on_end, producer, surroundings)
-            producer.call_on(SAVE, partial(self._outbox.saves.submit, save))
+            submit = partial(
+                self._outbox.saves.submit, partial(call_on_end, options.on_end, producer, surroundings)
+            )
+            save = PendingSave(self._services, submit, in_transaction=in_transaction)
+            producer.call_on(SAVE, save.note_ending)
         # A task's log can be long, so it is read only if the source asks for it.
-        keys, length = producer.keys, producer.feed.end
-        stored = producer.feed.text() if replays else ""
-        read_earlier = (lambda: stored) if replays else lambda: "".join(self._store.read_chunks(keys, length))
+        read_log = partial(self._store.read_chunks, producer.keys, producer.claim)
+        stored = "".join(producer.feed.chunks()) if replays else ""
+        read_earlier = (lambda: stored) if replays else lambda: "".join(read_log())
         stream = CurrentStream(self._services, producer, surroundings, read_earlier)
-        return Attempt(self._services, producer, surroundings, stream, Replay(stored) if stored else None)
+        return Attempt(
+            self._services, producer, surroundings, stream, Replay(stored) if stored else None, save
+        )
 
     def _run(self, attempt: Attempt, source: Source | None, surroundings: Surroundings) -> None:
         producer, claim = attempt.producer, attempt.producer.claim
         if claim.ending or source is None:  # only `on_end` is left to call
-            assert claim.ending
-            error = None if claim.message is None else PublicError(claim.message)
-            ran = surroundings.run(partial(producer.finish, End(claim.ending, error)))
+            ran = surroundings.run(partial(attempt.finish, _stored_end(claim)))
         else:
             ran = surroundings.run(lambda: attempt.drain_and_end(source))
         if not ran:
@@ -148,3 +175,9 @@ class Launcher:
             take_report(Report(end.phase.as_ending, feed.end, feed.first_chunk_at, error, producer.unsaved))
 
         producer.call_on(SETTLE, partial(self._services.user_threads.spawn_soon, report))
+
+
+def _stored_end(claim: Claim) -> End:
+    """The ending that a claim which only saves is to give to `on_end`."""
+    assert claim.ending
+    return End(claim.ending, None if claim.message is None else PublicError(claim.message))

@@ -86,12 +86,10 @@ SEND, INTERRUPT, SAVE, SETTLE, END_READERS = Effect  # as module names, which ar
 def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tuple[Effect, ...]]:
     """The next state, and what must be done on the way. An event that has no case here changes nothing."""
     match life, event, detail:
-        case Open(), Event.FINISHED, End() as end:  # one that is left for a retry has no ending to save
-            return Sealing(end) if life.has_on_end and end.phase is not Phase.PENDING else Storing(end), (
-                SEND,
-            )
-        case Open(), Event.STOPPED, End() as end:
-            return Sealing(end) if life.has_on_end else Storing(end), (SEND, INTERRUPT)
+        case Open(), Event.FINISHED | Event.STOPPED, End() as end:
+            # One that is left for a retry has no ending to save.
+            ending = Sealing(end) if life.has_on_end and end.phase is not Phase.PENDING else Storing(end)
+            return ending, (SEND,) if event is Event.FINISHED else (SEND, INTERRUPT)
         case Storing(end, saved), Event.CLOSED, Phase() | None as phase:
             return Settled(_as_decided(end, phase), saved), (SETTLE, END_READERS)
         case Open(), Event.WITHDRAWN, _:

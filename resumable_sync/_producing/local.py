@@ -28,8 +28,8 @@ class LocalFeed(Feed):
             self.add(chunk, joined=True)
         self.first_chunk_at, self._room_until = 0.0, -1  # so that the first new chunk notes its time
 
-    def text(self) -> str:
-        return "".join("".join(unpacked(chunks)) for _, chunks in self.segments)
+    def chunks(self) -> list[str]:
+        return [chunk for _, chunks in self.segments for chunk in unpacked(chunks)]
 
     def add(self, chunk: str, joined: bool = False) -> bool:
         """Returns False if the text would be too long."""

@@ -6,14 +6,14 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from .._errors import BackendUnavailable, LimitExceeded
+from .._errors import BackendUnavailable, LimitExceeded, StreamCancelled, StreamSuperseded
 from .._process import shutdown
 from .._process.runtime import Condition, short_lock
 from .._process.services import Services
 from .._redis import batches
 from .._redis.keys import Keys, inbox_channel
 from .._redis.listener import Listener
-from .._redis.store import ClaimMode, Store, Terms, new_token, offsets
+from .._redis.store import ClaimMode, Store, Terms, new_token
 from .._states import Phase
 from .life import SETTLE, Event, Saving, Sealing
 from .local import Backlogs
@@ -76,12 +76,16 @@ class Outbox:
             if isinstance(claim, Phase):
                 return claim
             needs_text = mode == "recover" or terms.has_on_end
-            earlier = self._store.read_chunks(keys, offsets(claim.head)[0]) if needs_text else []
+            earlier = self._store.read_chunks(keys, claim) if needs_text else []
             producer = Producer(services, self._store.client, self._backlogs, keys, claim, earlier)
             producer.call_on(SETTLE, partial(self._remove, owner))
             with self._lock:
                 self._by_owner[owner] = self.latest[keys.stream_id] = producer
             services.scheduler.call_at(producer.next_renewal(time.monotonic()), producer.keep_alive)
+        except StreamCancelled:  # while its text was being read
+            return Phase.DELETED
+        except StreamSuperseded:
+            return Phase.REPLACED
         except BaseException:
             self.withdrawals.add(keys, owner.encode())
             self.withdrawals.send(keys.stream_id)  # the client may ask another worker at once
@@ -133,7 +137,7 @@ class Outbox:
             with self._lock:
                 if owner in self._claiming:
                     self._claiming[owner] = True
-            if kind == batches.NOTICE and (producer := self._by_owner.get(owner.removesuffix("+"))):
+            if kind == batches.NOTICE and (producer := self._by_owner.get(owner.rstrip("+"))):
                 producer.notice(Phase(body))
         except ValueError:
             pass  # not ours, or from a later release
@@ -182,7 +186,7 @@ class Outbox:
 
     def _give_up_sources(self, producers: list[Producer]) -> None:
         for producer in producers:
-            if producer.stop(Phase.LOST):
+            if producer.stop_at_shutdown():
                 message = "Stream %r was given up: its source had not finished at shutdown"
                 self._services.monitor.log(logging.WARNING, message, producer.keys.stream_id)
 

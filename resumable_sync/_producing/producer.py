@@ -68,6 +68,7 @@ class Producer:
         self.life: Life = OPEN_WITH_ON_END if claim.terms.has_on_end else OPEN
         self.feed = LocalFeed(keys, claim, services.options.max_stream_size, earlier)
         self.link = Link(claim, self.feed)
+        self._found: LocalFeed | None = None  # an earlier attempt's text, once this one has replaced it
         self._services, self._client, self._backlogs = services, client, backlogs
         self._send_arranged = False  # so a new chunk need not arrange another
         self._yielded_at = time.monotonic()
@@ -137,11 +138,8 @@ class Producer:
         with self._lock:
             if self.life.end:
                 return
-            old, self.claim = self.feed, self.claim.for_new_text()
-            self.feed = LocalFeed(self.keys, self.claim, self._services.options.max_stream_size, [])
-            self.link.replace_text(self.claim, self.feed)
-        self._backlogs.note(old, 0)
-        old.finish(Phase.REPLACED)
+            self._found = old = self._begin_text([])
+        self._drop(old)
         self._act_on_link()
 
     def flush(self) -> None:
@@ -167,6 +165,10 @@ class Producer:
     def stop(self, phase: Phase, cause: BaseException | None = None) -> bool:
         """Take no more text, and interrupt the source. Returns False if the stream had ended before."""
         return self.handle(Event.STOPPED, End(phase, cause))
+
+    def stop_at_shutdown(self) -> bool:
+        retry_for = self.claim.terms.retry_for
+        return self.handle(Event.STOPPED, End(Phase.PENDING if retry_for else Phase.LOST, None, retry_for))
 
     def fail_at_limit(self, detail: str) -> None:
         if self.stop(Phase.FAILED, error := LimitExceeded(self.keys.stream_id, detail)):
@@ -197,6 +199,7 @@ class Producer:
                 old = self.life
                 life, effects = step(old, event, detail, time.monotonic())
             self.life = life
+            shorter = self._put_back_found(life.end) if self._found and life.end else None
             callbacks: list[Callable[[], object]] = []
             for effect in effects:
                 callbacks += self._callbacks.pop(effect, ())
@@ -206,6 +209,8 @@ class Producer:
                 self.link.close(None)
                 for unused in self._callbacks.values():
                     unused.clear()  # they would keep this object in a reference cycle
+        if shorter:
+            self._drop(shorter)
         if SETTLE in effects:
             self._services.scheduler.cancel(self.keep_alive)
             self._services.scheduler.cancel(self.send)
@@ -239,6 +244,9 @@ class Producer:
 
     def wait_until_settled(self, timeout: float) -> bool:
         return self._changed.wait_for(lambda: isinstance(self.life, Settled) and self.feed.ending, timeout)
+
+    def wait_until_sealed(self, timeout: float) -> bool:
+        return self._changed.wait_for(lambda: isinstance(self.life, Saving | Settled), timeout)
 
     def send(self) -> None:
         with self._lock:
@@ -325,6 +333,24 @@ class Producer:
                 self._services.monitor.failing(self, error)
             self._services.scheduler.call_at(self._next_turn(now, self._unfollowed_wait()), self.keep_alive)
             self.handle(Event.REDIS_FAILED)
+
+    def _begin_text(self, chunks: list[str]) -> LocalFeed:
+        """Needs the lock. Returns the old feed, for `_drop`."""
+        old, self.claim = self.feed, self.claim.for_new_text()
+        self.feed = LocalFeed(self.keys, self.claim, self._services.options.max_stream_size, chunks)
+        self.link.replace_text(self.claim, self.feed)
+        return old
+
+    def _put_back_found(self, end: End) -> LocalFeed | None:
+        """Needs the lock. An attempt that fails or is lost with less than it found leaves what it found."""
+        found, self._found = self._found, None
+        if found and end.phase in (Phase.FAILED, Phase.LOST) and self.feed.end < found.end:
+            return self._begin_text(found.chunks())
+        return None
+
+    def _drop(self, feed: LocalFeed) -> None:
+        self._backlogs.note(feed, 0)
+        feed.finish(Phase.REPLACED)
 
     def _act_on_link(self) -> None:
         """Tell the life how the link stands, and send what is due."""

@@ -1,4 +1,4 @@
-"""Runs a few calls of `on_end` at a time, since each may take a database connection."""
+"""Decides when each call of `on_end` begins."""
 
 import time
 from collections import deque
@@ -6,18 +6,23 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
+from .._process import shutdown
 from .._process.runtime import short_lock
 from .._process.services import Services
 
 _GUESSED_BUDGET = 1  # the seconds assumed for a call, until one has been timed
 _GUESSED_TOTAL = 20  # with more seconds left than this, that guess stops no source
 _LEAST_BUDGET = 0.02
+_CLOSE_TIME = 1  # for a source that was stopped to run its `finally`
 
 Call = Callable[[], object]
 
 
 class Saves:
-    """Any thread may call it, and no call waits."""
+    """Runs a few calls at a time, since each may take a database connection.
+
+    Any thread may call it, and no call waits.
+    """
 
     def __init__(self, services: Services) -> None:
         self.finished = 0
@@ -64,3 +69,42 @@ class Saves:
                 self._durations.append(time.monotonic() - began)
                 self.finished += 1
             self.start_more()
+
+
+class PendingSave:
+    """Submits one call when its stream has ended, its source is closed and its caller's transaction is over.
+
+    Once the stream has ended, each of the other two is awaited for a limited time. Any thread may call it.
+    """
+
+    def __init__(self, services: Services, submit: Callable[[], object], *, in_transaction: bool) -> None:
+        self._services, self._submit = services, submit
+        self._awaited = {"ending", "source", "transaction"} if in_transaction else {"ending", "source"}
+        self._lock = short_lock()
+
+    def note_ending(self) -> None:
+        lease = self._services.options.lease
+        # Readers wait only a lease for the save, and a server that is about to kill the process waits less.
+        close_time = min(_CLOSE_TIME, lease / 4, shutdown.time_left() / 8)
+        self._at_the_latest("source", self.note_source_closed, close_time)
+        self._at_the_latest("transaction", self.note_transaction_over, lease)
+        self._cross_off("ending")
+
+    def note_source_closed(self) -> None:
+        self._cross_off("source", timer=self.note_source_closed)
+
+    def note_transaction_over(self) -> None:
+        self._cross_off("transaction", timer=self.note_transaction_over)
+
+    def _at_the_latest(self, name: str, note: Callable[[], None], seconds: float) -> None:
+        if name in self._awaited and not self._services.scheduler.call_at(time.monotonic() + seconds, note):
+            note()  # late in exit there is no thread for a timer
+
+    def _cross_off(self, name: str, timer: Callable[[], None] | None = None) -> None:
+        with self._lock:
+            was_last = self._awaited == {name}
+            self._awaited.discard(name)
+        if timer:
+            self._services.scheduler.cancel(timer)
+        if was_last:
+            self._submit()

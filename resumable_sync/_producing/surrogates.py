@@ -30,8 +30,9 @@ class SurrogateJoiner:
 has_half = _HALF.search
 
 
-def without_halves(text: str) -> str:
-    """`text` with U+FFFD for each half that stands alone, since UTF-8 cannot hold one."""
+def storable(text: str) -> str:
+    """With U+FFFD for each lone half, which UTF-8 cannot hold, and each NUL, which PostgreSQL refuses."""
+    text = text.replace("\0", "\ufffd")
     return text if text.isascii() else _HALF.sub("\ufffd", text)
 
 

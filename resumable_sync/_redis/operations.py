@@ -130,9 +130,13 @@ class Operations:
         if client.is_cluster:
             return {slot: client.locate(slot) for slot in range(16384)}
         # A user's own client, or one address, may have a cluster behind it.
-        words = iter(self._store.call(scripts.SERVER, keys, b"slots"))
-        ranges = zip(words, words, words, strict=True)
-        known = {slot: node for first, last, node in ranges for slot in range(first, last + 1)}
+        [nodes] = self._store.call(scripts.SERVER, keys, b"nodes")
+        known: dict[int, object] = {}
+        for fields in map(bytes.split, nodes.splitlines()):
+            for slots in fields[8:]:  # a number or a range; in brackets, one that is being moved
+                if not slots.startswith(b"["):
+                    first, _, last = slots.partition(b"-")
+                    known |= dict.fromkeys(range(int(first), int(last or first) + 1), fields[0])
         return known or {keys.slot: None}
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from redis.crc import key_slot
 
-from .._errors import BackendUnavailable
+from .._errors import BackendUnavailable, StreamCancelled, StreamSuperseded
 from .._process.monitor import on_shared_thread
 from .._process.runtime import Wakeup
 from .._process.services import Services
@@ -30,6 +30,7 @@ ClaimMode = Literal[
     "takeover",
     "deliver",
     "recover",
+    "save",
     "fail",
     "time out",
 ]
@@ -47,6 +48,7 @@ class Terms(NamedTuple):
     idle_timeout: float | None = None
     recovers_source: bool = False
     has_inbox: bool = True
+    retry_for: float = 0  # if its queue will try again: how long readers are to wait for that
 
 
 class Claim(NamedTuple):
@@ -102,6 +104,7 @@ class Page(NamedTuple):
     message: str | None = None
     kept: bytes = b""  # `<life>:<head>` for each earlier life that this one continues; `*` for bare offsets
     unsaved: bool = False  # it has an `on_end` that has not returned
+    replaying: bool = False  # a recovery has yet to add to this text, and may replace it
 
     def continues(self, life: str | None, offset: int, units: int) -> bool:
         """Whether a position that was counted in `life`, or in an unnamed one, holds in this text."""
@@ -194,13 +197,17 @@ class Store:
         claim = Claim(token, life, replaced == "1", listeners != "0", head.encode(), terms, place, tries)
         return claim._replace(ending=Phase(ending), message=public_message(message)) if ending else claim
 
-    def read_chunks(self, keys: Keys, length: int) -> list[str]:
-        """The first `length` characters of a stream that the caller owns."""
-        chunks, offset = list[str](), 0
+    def read_chunks(self, keys: Keys, claim: Claim) -> list[str]:
+        """The text that a claim has kept. Raises `StreamCancelled` or `StreamSuperseded` if that is void."""
+        chunks, offset, length = list[str](), 0, offsets(claim.head)[0]
         parts: list[str] = []  # of a long chunk
         while offset < length:
-            before = offset
-            for _, start, end, kind, body in map(batches.parse, self.read(keys, offset).batches):
+            before, page = offset, self.read(keys, offset)
+            if page.phase is Phase.DELETED:
+                raise StreamCancelled(keys.stream_id, "it was deleted")
+            if page.life != claim.life and page.phase is not Phase.UNKNOWN:
+                raise StreamSuperseded(keys.stream_id)
+            for _, start, end, kind, body in map(batches.parse, page.batches):
                 if start == offset < length:
                     first, *others = batches.chunks_of(kind, body)
                     offset = end
@@ -209,19 +216,23 @@ class Store:
                         chunks += ["".join(parts), *others]
                         parts = []
             if offset == before:
-                raise BackendUnavailable(keys.stream_id, "its text was lost or replaced while it was read")
+                raise BackendUnavailable(keys.stream_id, "Redis lost its text while that was read")
         return chunks
 
     def read(self, keys: Keys, offset: int, *, utf16: bool = False, poll: bool = False) -> Page:
         unit = b"utf16" if utf16 else b"characters"
         answer = self.call(scripts.READ, keys, b"%d" % offset, unit, b"poll" * poll)
-        phase, life, replaced, head, has_text, first, message, kept, unsaved, *found = answer
+        phase, life, replaced, head, has_text, first, message, kept, unsaved, replaying, *found = answer
         facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
-        details = public_message(message), kept, bool(unsaved)
+        details = public_message(message), kept, bool(unsaved), bool(replaying)
         return Page(Phase(phase.decode()), life.decode(), *facts, found, *details)
 
     def status(self, keys: Keys) -> Status:
         return _status(self.call(scripts.STATUS, keys, b"look"))
+
+    def missed(self, keys: Keys) -> Phase:
+        """For a reader that cannot find its stream again. UNREACHABLE says that it may yet be put back."""
+        return Phase(self.call(scripts.STATUS, keys, b"missed").decode())
 
     def follow(self, keys: Keys, done: Callable[[Status | Unavailable], object]) -> None:
         """Pass the stream's status to `done`, on a sender's thread. Its producer learns of a follower."""

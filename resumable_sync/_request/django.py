@@ -8,13 +8,15 @@ import asyncio
 import contextvars
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial, wraps
+from functools import cache, partial, wraps
+from importlib import import_module
 from typing import Any
 
 from asgiref.sync import SyncToAsync, async_to_sync, iscoroutinefunction
 from django.apps import apps
+from django.conf import settings
 from django.core.cache import caches
 from django.core.exceptions import RequestDataTooBig
 from django.core.handlers.base import BaseHandler
@@ -26,6 +28,8 @@ from django.utils import timezone, translation
 
 from .body import KEPT_BYTES
 from .view import Gate, View, current_view
+
+_KEEP_SESSION = "resumable_sync.keep_session"  # in the WSGI environ
 
 
 @contextmanager
@@ -79,16 +83,16 @@ def _wrap_handler(base: Any) -> None:
     get, get_async, make_atomic = base.get_response, base.get_response_async, base.make_view_atomic
 
     @wraps(get)
-    def get_response(handler: Any, request: Any) -> Any:
-        return _in_view(partial(get, handler), is_view=False)(request)
+    def get_response(handler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        return _in_view(partial(get, handler), is_view=False)(request, *args, **kwargs)
 
     @wraps(get_async)
-    async def get_response_async(handler: Any, request: Any) -> Any:
-        return await _in_view(partial(get_async, handler), is_view=False)(request)
+    async def get_response_async(handler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        return await _in_view(partial(get_async, handler), is_view=False)(request, *args, **kwargs)
 
     @wraps(make_atomic)
-    def make_view_atomic(handler: Any, view: Any) -> Any:
-        return _in_view(make_atomic(handler, view), is_view=True)
+    def make_view_atomic(*args: Any, **kwargs: Any) -> Any:
+        return _in_view(make_atomic(*args, **kwargs), is_view=True)
 
     base.get_response, base.get_response_async = get_response, get_response_async
     # A first request may import this module from inside `get_response`. Only this wrapper applies to it.
@@ -96,6 +100,26 @@ def _wrap_handler(base: Any) -> None:
 
 
 _wrap_handler(BaseHandler)
+
+
+def keep_session(environ: Any) -> None:
+    if settings.configured and settings.SESSION_SAVE_EVERY_REQUEST:
+        _wrap_session_middleware()
+        environ[_KEEP_SESSION] = True
+
+
+@cache
+def _wrap_session_middleware() -> None:
+    middleware = import_module("django.contrib.sessions.middleware").SessionMiddleware
+    save = middleware.process_response
+
+    @wraps(save)
+    def process_response(self: Any, request: Any, response: Any, *args: Any, **kwargs: Any) -> Any:
+        if _KEEP_SESSION in request.META and hasattr(request, "session") and not request.session.modified:
+            return response
+        return save(self, request, response, *args, **kwargs)
+
+    middleware.process_response = process_response
 
 
 def capture() -> "_Django | None":
@@ -121,14 +145,12 @@ class _Django:
                 self.request.body  # noqa: B018 (it is cached)
 
     def transactions(self) -> int:
-        """How many commits to wait for. A TestCase's transaction never commits."""
-        return sum(
-            not getattr(each.atomic_blocks[0], "_from_testcase", False) for each in self._in_transaction
-        )
+        """How many commits to wait for."""
+        return sum(map(_will_end, self._in_transaction))
 
     def watch_transactions(self, gate: Gate) -> None:
         while self._in_transaction:
-            _decide_at_commit(self._in_transaction.pop(), gate)
+            on_transaction_end(self._in_transaction.pop(), gate.note_success, partial(gate.decide, False))
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -162,12 +184,34 @@ class _Django:
             got_request_exception.send(sender=None, request=self.request)
 
 
-def _decide_at_commit(connection: Any, gate: Gate) -> None:
+def _will_end(connection: Any) -> bool:
+    """A TestCase's transaction never commits."""
+    return not getattr(connection.atomic_blocks[0], "_from_testcase", False)
+
+
+def open_transactions() -> list[Any]:
+    opened = connections.all(initialized_only=True) if apps.ready else []
+    return [each for each in opened if each.in_atomic_block and _will_end(each)]
+
+
+def after_transactions(callback: Callable[[bool], object]) -> None:
+    def note_end(connection: Any, committed: bool) -> None:
+        left.remove(connection)
+        if not left:
+            callback(committed)
+
+    for each in list(left := open_transactions()):
+        on_transaction_end(each, partial(note_end, each, True), partial(note_end, each, False))
+
+
+def on_transaction_end(
+    connection: Any, on_commit: Callable[[], object], on_rollback: Callable[[], object]
+) -> None:
     """Django has no hook for a rollback, but it then drops the commit's callbacks without calling them."""
 
     def committed() -> None:
         on_drop.detach()
-        gate.note_success()
+        on_commit()
 
-    on_drop = weakref.finalize(committed, gate.decide, False)
+    on_drop = weakref.finalize(committed, on_rollback)
     connection.on_commit(committed)

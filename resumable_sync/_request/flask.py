@@ -7,7 +7,16 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-from flask import Flask, got_request_exception, has_app_context, has_request_context, request, request_started
+from flask import (
+    Flask,
+    current_app,
+    got_request_exception,
+    has_app_context,
+    has_request_context,
+    request,
+    request_started,
+    session,
+)
 from flask.globals import app_ctx
 from werkzeug.exceptions import HTTPException
 
@@ -15,6 +24,8 @@ from .body import KEPT_BYTES, read_ahead
 from .view import View
 
 _KEY = "resumable_sync.view"  # in the WSGI environ, which copies of the request's context share
+_KEEP_SESSION = "resumable_sync.keep_session"  # in the environ too, and on the wrapper that looks for it
+_OF_A_SOURCE = "resumable_sync.of_a_source"  # on an app context
 _serving: ContextVar[View | None] = ContextVar("resumable_sync.serving", default=None)
 
 
@@ -23,18 +34,22 @@ def view_of_request() -> View | None:
 
 
 def _noting_outcome(wsgi_method: Any) -> Any:
-    """Some apps commit in a teardown function, after every signal. So wrap a method that returns later."""
+    """Some apps commit in a teardown function or in WSGI middleware, after every signal.
+
+    So wrap the methods that return later. When one calls the other, they share the view.
+    """
 
     @wraps(wsgi_method)
-    def serve(app: Flask, environ: Any, start_response: Any) -> Any:
+    def serve(app: Flask, environ: Any, start_response: Any, *args: Any, **kwargs: Any) -> Any:
         def note_status(status: str, *rest: Any, **more: Any) -> Any:
             view.note(failed=status[0] in "45", answered=True)
             return start_response(status, *rest, **more)
 
-        token = _serving.set(view := View())
+        outer = _serving.get()
+        token = _serving.set(view := outer if outer and not outer.over else View())
         view.enter()
         try:
-            return wsgi_method(app, environ, note_status)
+            return wsgi_method(app, environ, note_status, *args, **kwargs)
         except BaseException:
             view.note(failed=True)
             raise
@@ -50,12 +65,24 @@ def _as_a_failure(handle: Any) -> Any:
     """No signal tells of an exception that an error handler turns into a redirect."""
 
     @wraps(handle)
-    def handle_user_exception(app: Flask, error: Exception) -> Any:
+    def handle_user_exception(*args: Any, **kwargs: Any) -> Any:
         if view := view_of_request():
             view.note(failed=True)
-        return handle(app, error)
+        return handle(*args, **kwargs)
 
     return handle_user_exception
+
+
+def _not_for_sources(tear_down: Any) -> Any:
+    """From Flask 3.2 a source's app context holds the request, whose teardown is the view's alone."""
+
+    @wraps(tear_down)
+    def do_teardown_request(app: Flask, *args: Any, **kwargs: Any) -> Any:
+        if args and getattr(args[0], _OF_A_SOURCE, False):  # those releases pass the context first
+            return None
+        return tear_down(app, *args, **kwargs)
+
+    return do_teardown_request
 
 
 @request_started.connect
@@ -63,11 +90,39 @@ def _note_view(app: Flask, **_: object) -> None:
     # A WebSocket's handler returns only when the socket closes, so its sources must not wait for it.
     if not (request.url_rule and request.url_rule.websocket):
         request.environ[_KEY] = _serving.get()
+    _serving.set(None)  # a request that this one makes, as through a test client, has a view of its own
 
 
 # Middleware that was set up before this import has kept the old `wsgi_app`, so `__call__` is wrapped too.
 Flask.wsgi_app, Flask.__call__ = map(_noting_outcome, (Flask.wsgi_app, Flask.__call__))  # type: ignore[method-assign]
 Flask.handle_user_exception = _as_a_failure(Flask.handle_user_exception)  # type: ignore[method-assign]
+Flask.do_teardown_request = _not_for_sources(Flask.do_teardown_request)  # type: ignore[method-assign]
+
+
+def keep_session(environ: Any) -> None:
+    if not has_request_context():
+        return
+    request.environ[_KEEP_SESSION] = True
+    # The interface is wrapped, since one that keeps sessions on the server does more than set a cookie.
+    interface: Any = current_app.session_interface
+    if not hasattr(interface.save_session, _KEEP_SESSION):
+        interface.save_session = _unless_kept(interface.save_session)
+
+
+def _unless_kept(save: Any) -> Any:
+    @wraps(save)
+    def save_session(*args: Any, **kwargs: Any) -> Any:
+        if has_request_context() and _KEEP_SESSION in request.environ and not session.modified:
+            return None
+        return save(*args, **kwargs)
+
+    setattr(save_session, _KEEP_SESSION, True)
+    return save_session
+
+
+def has_session_transaction() -> bool:
+    extension = current_app.extensions.get("sqlalchemy") if has_app_context() else None
+    return bool(extension and extension.session().in_transaction())
 
 
 def capture(view: View | None) -> "_Flask | None":
@@ -93,6 +148,7 @@ class _Flask:
     def entered(self) -> Iterator[None]:
         """An app context of its own, which also gives the source its own Flask-SQLAlchemy session."""
         inherited, context = self._g, self._new_context()
+        setattr(context, _OF_A_SOURCE, True)
         values = vars(context.g)
         values.update(inherited)
         with context:

@@ -57,6 +57,34 @@ def wait_for_withdrawal(stream: bytes) -> None:
         gate.wait_until_withdrawn()
 
 
+def in_transaction() -> bool:
+    """Whether the caller is inside a transaction of Django's."""
+    return bool((django := framework("django")) and django.open_transactions())
+
+
+def after_transactions(callback: Callable[[bool], object]) -> None:
+    """Needs `in_transaction`. `callback` is told whether the last of them has committed.
+
+    After a rollback it is called from a finalizer, and must not wait.
+    """
+    framework("django").after_transactions(callback)
+
+
+def has_session_transaction() -> bool:
+    """Whether the caller's Flask-SQLAlchemy session is in a transaction, as it is after any query."""
+    return bool((flask := framework("flask")) and flask.has_session_transaction())
+
+
+def keep_session(environ: Any) -> None:
+    """Keep the framework from writing back this request's session, unless that has been changed.
+
+    A poll that is answered after a logout would bring the old session back.
+    """
+    for name in _FRAMEWORKS:
+        if module := framework(name):
+            module.keep_session(environ)
+
+
 class Surroundings:
     """The caller's context variables and framework state. Made by the caller, and used from any thread."""
 

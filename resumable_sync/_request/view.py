@@ -7,7 +7,7 @@ from typing import Any
 
 from .._process.runtime import Condition, Runtime, short_lock
 
-_PATIENCE = 2  # seconds of polling, or of reading outside any request, after which a gate opens
+PATIENCE = 2  # seconds of polling, or of reading outside any request, after which a gate opens
 
 current_view: ContextVar["View | None"] = ContextVar("resumable_sync.view", default=None)
 unopened_gates: dict[
@@ -107,7 +107,7 @@ class Gate:
         """
         if view is self._view or view is None:
             self._first_look = self._first_look or time.monotonic()
-            if (waits and view) or time.monotonic() > self._first_look + _PATIENCE:
+            if (waits and view) or time.monotonic() > self._first_look + PATIENCE:
                 self.decide(True)
         return self.opened is None
 

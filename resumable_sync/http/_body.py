@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, NoReturn, Self
 
@@ -13,6 +14,7 @@ from .._errors import (
     StreamCancelled,
     StreamExpired,
     StreamFailed,
+    StreamInterrupted,
     StreamNotFound,
     StreamRestarted,
 )
@@ -56,7 +58,8 @@ class Body:
         self._heartbeat = settings.heartbeat if settings.encoder.heartbeat else None
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
         self._closed = False
-        self._follow(follower)
+        self._follower = follower
+        self._pull: Callable[[float | None], list[str] | None] = follower.pull
         self._begin_text(settings.last_event_id)
         # Servers send the headers with the first item, so there is one before the first chunk.
         self._opening: str | None = opening + (
@@ -93,24 +96,37 @@ class Body:
         if out_of_time or (self._reconnects and not self._follower.is_local):
             self.give_way()
 
-    def has_text(self) -> bool:
-        """For a stream that has ended, before the first item: whether any text is left to send."""
+    def has_news(self, told: StreamState | None) -> bool:
+        """For a stream that has ended, before the first item: whether it has more text, or another ending."""
         text = ""
         try:
             while not text and (chunks := self._pull(0)):
                 text = self._encode(chunks)
+        except (ProducerLost, StreamFailed, StreamCancelled) as error:
+            return told not in (None, _STATES.get(type(error), StreamState.LOST))
         except ResumableStreamError:
             return False
         self._opening = f"{self._opening}{text}"
-        return bool(text)
+        return bool(text or told)
+
+    def wait_for_replay(self, length: int) -> None:
+        """Before the first item: hold this much text back until it is clear that a recovery keeps it."""
+        self._pull = partial(self._pull_after_replay, length)
+
+    def _pull_after_replay(self, length: int, timeout: float | None) -> list[str] | None:
+        with suppress(StreamInterrupted):  # the next follower meets the same ending, or the new text
+            while (chunks := self._follower.pull(timeout)) and self._follower.state.offset <= length:
+                pass
+            if chunks == [] or self._closed:
+                return chunks
+        self._follower.close()
+        self._follow_again(Position())
+        self._begin_text()
+        return self._pull(timeout)
 
     def _hand_over(self) -> None:
         while self.on_handover:
             self.on_handover.pop(0)()
-
-    def _follow(self, follower: Follower) -> None:
-        self._follower = follower
-        self._pull: Callable[[float | None], list[str] | None] = follower.pull
 
     def _begin_text(self, last_event_id: str = "") -> None:
         state = self._follower.state
@@ -120,7 +136,8 @@ class Body:
 
     def _follow_again(self, position: Position) -> None:
         waits = self._follower.waits
-        self._follow(self._reopen(position))
+        self._follower = self._reopen(position)
+        self._pull = self._follower.pull
         if not waits:
             self.give_way()
 

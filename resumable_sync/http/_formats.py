@@ -10,6 +10,7 @@ from .._following.positions import Position
 from .._states import StreamState
 
 END_MARK = ".end"  # added to the cursor in the id of the last event
+PROVISIONAL = (StreamState.LOST, StreamState.FAILED)  # these may yet change, so the id names them too
 
 _LINE_END = re.compile(r"\r\n?|\n")
 _EVENT_END = re.compile(r"((?:\r\n|\r(?!\n)|\n)(?:\r\n?|\n))")
@@ -56,6 +57,7 @@ class Encoder:
     has_lines = True  # it can start at any line
     names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
+    can_start_over = True  # the client can be told that the text was replaced, and then begins again
     would_repeat = False  # the last event had no id, so a client that came back would get it again
 
     def __init__(self, start: str) -> None:
@@ -84,7 +86,8 @@ class Encoder:
             data["message"] = end.message
         if end.unsaved:
             data["saved"] = False
-        return f"event: end\ndata: {json.dumps(data)}\nid: {life}.{offset}{END_MARK}\n\n"
+        mark = f".{end.state}{END_MARK}" if end.state in PROVISIONAL else END_MARK
+        return f"event: end\ndata: {json.dumps(data)}\nid: {life}.{offset}{mark}\n\n"
 
     def reset(self, life: str) -> str:
         return f"event: reset\ndata: {{}}\nid: {life}.0\n\n"

@@ -2,7 +2,7 @@
 
 import time
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from .._process import servers, shutdown
 from .._process.runtime import short_lock
@@ -15,7 +15,8 @@ class Held(Protocol):
     def on_stopping(self, *, out_of_time: bool) -> None: ...
 
 
-_responses: WeakSet[Held] = WeakSet()  # of all contexts, since they share the server's threads
+# Of all contexts, since they share the server's threads. Each has the time at which it must end.
+_responses: WeakKeyDictionary[Held, float] = WeakKeyDictionary()
 _lock = short_lock()
 
 
@@ -23,28 +24,29 @@ def has_room(limit: float) -> bool:
     return len(_responses) < limit
 
 
-def hold(response: Held, limit: float, services: Services) -> bool:
+def hold(response: Held, limit: float, seconds: float, services: Services) -> bool:
     """Returns False, without counting the response, if `limit` are held already."""
     with _lock:
         if not has_room(limit):
             return False
-        _responses.add(response)
+        _responses[response] = time.monotonic() + seconds
     services.scheduler.call_at(time.monotonic() + _TICK, _look_after_them)
     return True
 
 
 def release(response: Held) -> None:
     with _lock:
-        _responses.discard(response)
+        _responses.pop(response, None)
 
 
 def _look_after_them() -> float | None:
     if not _responses:
         return None
     servers.show_life()
-    if shutdown.stopping():
-        with _lock:
-            responses = list(_responses)
-        for response in responses:
-            response.on_stopping(out_of_time=shutdown.time_left() < shutdown.SAVES_MARGIN - _TICK)
-    return time.monotonic() + _TICK
+    now, stopping = time.monotonic(), shutdown.stopping()
+    out_of_time = stopping and shutdown.time_left() < shutdown.SAVES_MARGIN - _TICK
+    with _lock:
+        due = [(response, now > end) for response, end in _responses.items() if stopping or now > end]
+    for response, too_long in due:
+        response.on_stopping(out_of_time=out_of_time or too_long)
+    return now + _TICK

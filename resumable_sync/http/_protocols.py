@@ -12,7 +12,7 @@ Format = Literal["events", "json", "framed", "ai-sdk", "openai", "anthropic", "a
 class _Protocol(FramedEncoder):
     """Has no `end` event. Its clients take a plain close for success, so a bad ending is its own error."""
 
-    event_source = False
+    event_source = can_start_over = False
 
     def end(self, end: End, life: str, offset: int) -> str:
         if end.state is StreamState.DONE:

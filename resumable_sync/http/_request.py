@@ -6,7 +6,8 @@ from urllib.parse import parse_qs
 
 from .._following.positions import Position, Utf16Offset, position_of
 from .._options import count
-from ._formats import END_MARK
+from .._states import StreamState
+from ._formats import END_MARK, PROVISIONAL
 
 _PARAMETERS = ("lastEventId", "resumeAt", "textId", "poll", "describe")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
@@ -17,6 +18,7 @@ class Start(NamedTuple):
     from_event: bool = False  # the position is an event's id, so the client understands `reset`
     after_end: bool = False
     given: bool = True  # the request names a position, be it 0
+    told: StreamState | None = None  # with `after_end`: that ending, if it may yet change
 
     @property
     def resumes(self) -> bool:
@@ -43,11 +45,12 @@ def start_of(
 
     if event_id := environ.get("HTTP_LAST_EVENT_ID", "").strip() or from_query:
         cursor = event_id.lower().removesuffix(END_MARK)
+        told = next((state for state in PROVISIONAL if cursor.endswith(f".{state}")), None)
         try:
-            position = position_of(0, cursor)
+            position = position_of(0, cursor.removesuffix(f".{told}") if told else cursor)
         except ValueError:
             raise ValueError("The last event id is not one that this server sent.") from None
-        return Start(position, from_event=True, after_end=len(cursor) < len(event_id))
+        return Start(position, from_event=True, after_end=len(cursor) < len(event_id), told=told)
 
     try:
         offset = Utf16Offset(count("resumeAt", resume_at or 0, least=0))

@@ -22,10 +22,11 @@ from .._process import servers, shutdown
 from .._process.monitor import logger
 from .._producing.forms import Source, StreamOptionArguments, StreamOptions, check_source, discard
 from .._redis.keys import Keys
-from .._states import Phase
+from .._request.surroundings import keep_session
+from .._states import Phase, StreamState
 from . import _held
 from ._body import POLL_MILLISECONDS, Body, Settings
-from ._formats import come_back
+from ._formats import End, come_back
 from ._protocols import ENCODERS, Format, format_name
 from ._recovery import Recover, Recovery, checked_recover
 from ._request import Start, asks_to_poll, parameters_of, start_of
@@ -40,7 +41,6 @@ _UNBUFFERED = {
 }
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
-_DEVELOPMENT_SERVERS = ("Werkzeug/", "WSGIServer/")
 
 
 class ResponseArguments(StreamOptionArguments, total=False):
@@ -101,8 +101,9 @@ def respond(
     )
     if make_stream is not None:
         check_source(make_stream)
-    if environ.get("SERVER_SOFTWARE", "").startswith(_DEVELOPMENT_SERVERS):
+    if servers.is_development_server(environ):
         shutdown.be_impatient()
+    keep_session(environ)
 
     exchange = _Exchange(context, environ, arguments, make_stream)
     try:
@@ -138,6 +139,7 @@ class _Exchange:
     ) -> None:
         self.method = environ.get("REQUEST_METHOD", "GET").upper()
         self.unused_source = source
+        self._is_counted = True
         self._context = context
         self._environ = environ
         self._parameters = parameters_of(environ)
@@ -153,6 +155,8 @@ class _Exchange:
             poll = asks_to_poll(self._parameters)
         except ValueError as error:
             return _plain(400, str(error))
+        if self._reconnects and start.from_event:  # before any wait, during which a crowd would be counted
+            self._uncount()
         if self.method == "OPTIONS":
             return _plain(204)
         if stream_id is None:
@@ -166,14 +170,15 @@ class _Exchange:
             )
 
         engine = engine_of(self._context)
+        keys = engine.keys(stream_id)
         try:
-            return self._stream(engine, engine.keys(stream_id), start, poll)
+            return self._stream(engine, keys, start, poll)
         except StreamNotFound:
-            if starts and self.method == "HEAD":
-                return self._streaming([])
-            if self._reconnects and engine.store.client.just_back:
-                return self._unavailable(start)
-            return self._missing(start, 404, "There is no such stream.")
+            return (
+                self._streaming([])
+                if starts and self.method == "HEAD"
+                else self._not_found(engine, keys, start)
+            )
         except StreamExpired:
             return self._missing(start, 410, "The stream's text is gone.")
         except StreamRestarted:
@@ -203,15 +208,20 @@ class _Exchange:
         body = Body(
             follower, partial(engine.follow, keys, poll=poll), settings, self._description(), reset=reset
         )
-        if start.after_end and not (reset or phase.live or body.has_text()):
+        if start.after_end and not (reset or phase.live or body.has_news(start.told)):
             body.close()
             return _plain(204)
         if phase is Phase.LOST and self._reconnects and engine.store.client.just_back:
             body.close()
             return self._unavailable(start)
-        if poll or not _held.hold(body, limit, engine.services):
+        page = follower.page
+        if page and page.replaying and not (self._encoder.can_start_over or start.resumes):
+            body.wait_for_replay(page.length)
+        time_limit = servers.time_for_response(self._environ, reconnects=self._reconnects)
+        if poll or not _held.hold(body, limit, time_limit, engine.services):
             body.give_way()
-            servers.uncount_request(self._environ)
+            self._uncount()
+        servers.limit_stalls(self._environ)
         response = self._streaming(body)
         if self._encoder.names_its_text:
             response.headers |= _text_headers(follower)
@@ -260,6 +270,29 @@ class _Exchange:
     def _streaming(self, body: Iterable[bytes]) -> StreamResponse:
         return StreamResponse(200, {**self._encoder.headers, **_UNBUFFERED}, body)
 
+    def _uncount(self) -> None:
+        if self._is_counted:
+            self._is_counted = False
+            servers.uncount_request(self._environ)
+
+    def _not_found(self, engine: Engine, keys: Keys, start: Start) -> StreamResponse:
+        """A client that was following the stream is told what a held response would have told it."""
+        if self._reconnects and engine.store.client.just_back:
+            return self._unavailable(start)
+        if self._reconnects and start.position.life and not start.after_end:
+            try:
+                phase = engine.store.missed(keys)
+            except BackendUnavailable:
+                phase = Phase.UNREACHABLE
+            if phase is Phase.DELETED:
+                text = self._encoder("").end(
+                    End(StreamState.CANCELLED), start.position.life, start.position.offset
+                )
+                return self._streaming([f"{self._description()}{text}".encode()])
+            if phase is not Phase.UNKNOWN:
+                return self._unavailable(start)
+        return self._missing(start, 404, "There is no such stream.")
+
     def _missing(self, start: Start, status: int, text: str) -> StreamResponse:
         return _plain(status, text) if self._encoder.missing_is_error and not start.after_end else _plain(204)
 
@@ -267,7 +300,7 @@ class _Exchange:
         if start.after_end:
             return _plain(204)
         if self._reconnects:  # an EventSource gives up for good on any error
-            servers.uncount_request(self._environ)
+            self._uncount()
             wait = POLL_MILLISECONDS if shutdown.stopping() else 1000
             return self._streaming([come_back(wait, start.position if start.from_event else None).encode()])
         response = _plain(503, "Streams are unavailable for now.")

@@ -4,6 +4,7 @@ import signal
 import time
 from functools import partial
 
+from asgiref.wsgi import WsgiToAsgi
 from flask import Flask, current_app, g, request, stream_with_context
 
 from resumable_sync import StreamCancelled
@@ -12,6 +13,7 @@ from resumable_sync.flask import ResumableStreams
 from . import recovering, steered
 
 app = Flask("the app")
+asgi = WsgiToAsgi(app)
 app.config.update(RESUMABLE_SYNC_WATCHDOG_INTERVAL="0.2", RESUMABLE_SYNC_LEASE=os.environ.get("LEASE", 2))
 streams = ResumableStreams()
 streams.init_app(app)
@@ -46,7 +48,8 @@ def stream(stream_id):
 
 @app.post("/counting/<stream_id>")
 def counting(stream_id):
-    streams.context.start(stream_id, (time.sleep(0.1) or f"{n}," for n in range(int(request.args["to"]))))
+    source = (time.sleep(0.1) or f"{n}," for n in range(int(request.args["to"])))
+    streams.context.start(stream_id, source, on_end=bool)
     return worker()
 
 

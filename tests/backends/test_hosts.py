@@ -12,6 +12,7 @@ from redis.crc import key_slot
 from redis.credentials import StreamingCredentialProvider
 from support import servers
 from support.backends import documented_acl_rule
+from support.clients import OwnPublisher
 from support.processes import kill_tree
 from support.proxy import Proxy
 from support.sources import Feeder, never, take, until_error
@@ -297,3 +298,33 @@ def test_a_provider_of_tokens_goes_on_telling_the_users_own_cluster_client(stack
         context.has_existing_stream("s")
         wait_until(lambda before=before: maps_asked_for() > before)
     assert callbacks == users
+
+
+class StrictPublisher(OwnPublisher):
+    """Stands for servers that refuse a key which a script has not declared, or crash on CLUSTER SLOTS."""
+
+    GUARD = """
+        local real, declared = redis, {}
+        for _, key in ipairs(KEYS) do declared[key] = true end
+        local keyless = {TIME = 1, INFO = 1, SCAN = 1, PUBLISH = 1, PUBSUB = 1, CLUSTER = 1}
+        local function checked(run)
+          return function(...)
+            local name, first = ...
+            assert(first ~= 'SLOTS' and (keyless[name] or declared[first]), 'refused')
+            return run(...)
+          end
+        end
+        local redis = {call = checked(real.call), pcall = checked(real.pcall), error_reply = real.error_reply}
+    """
+
+    def eval(self, script, keys, args):
+        return super().eval(self.GUARD + script, keys, args)
+
+
+def test_scripts_touch_only_their_own_keys_and_never_ask_for_cluster_slots(connect, server, prefix):
+    context, sentinel = connect(publisher=StrictPublisher(server.url), lease=600), f"{prefix}:{{s}}:state"
+    context.check()
+    context.start("s", Feeder())
+    # When a lease has run out, a reader tests whether writes are refused.
+    wait_until(lambda: server.client.hset(sentinel, "deadline", 1) or context.snapshot("s").state == "lost")
+    assert [info.stream_id for info in context.list_streams()] == ["s"]

@@ -75,7 +75,8 @@ def _all_ended(context):
 
 
 class Rig:
-    def __init__(self, stack, package, topology):
+    def __init__(self, stack, topology, package=None):
+        """`package` is a folder with a broken build, for a directed case."""
         self.stack, self.topology = stack, topology
         if topology == "sentinel":  # which gives out the servers' own addresses, so no proxy is in the way
             self.sentinel, *self.servers = stack.enter_context(servers.sentinel())
@@ -95,7 +96,7 @@ class Rig:
                 else json.dumps({proxy.target: proxy.port for proxy in self.proxies})
             )
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.path = f"{package}:{TESTS}" if package else str(TESTS)
+        self.env = {"PYTHONPATH": f"{package}:{TESTS}", "CASE": "1"} if package else {}
         self.workers = [self.start_worker(n) for n in range(WORKERS)]
         self.losses, self.pauses, self.without_ttl = [], [], set()
 
@@ -103,7 +104,7 @@ class Rig:
         journal = tempfile.mkstemp(dir=self.folder)[1]
         command = [sys.executable, "-m", "chaos.worker", MODES[n % 2], self.url, journal]
         options = {
-            "env": {"PYTHONPATH": self.path},
+            "env": self.env,
             "cwd": self.folder,
             "stdin": subprocess.PIPE,
             "bufsize": 0,
@@ -280,8 +281,8 @@ def follow_schedule(began, schedule, act):
         act(*step)
 
 
-def run(seed, streams, faults, topology="server", kinds=None, package=None):
-    """Returns the problems, how the readers ended, and a report. `package` is a folder with another build."""
+def run(seed, streams, faults, topology="server", kinds=None):
+    """Returns the problems, how the readers ended, and a report."""
     dice, kinds = random.Random(seed), kinds or FAULTS[topology]
     jobs = plan_jobs(dice, streams)
     names = [name for _ in range(faults // len(kinds) + 1) for name in dice.sample(kinds, len(kinds))][
@@ -290,7 +291,7 @@ def run(seed, streams, faults, topology="server", kinds=None, package=None):
     schedule = [(streams / STREAMS_A_SECOND * n / faults, name) for n, name in enumerate(names)]
 
     with contextlib.ExitStack() as stack:
-        rig = Rig(stack, package, topology)
+        rig = Rig(stack, topology)
         began = time.monotonic() + 1.5
 
         def inject(name):

@@ -11,6 +11,7 @@ import contextlib
 import json
 import logging
 import os
+import queue
 import random
 import select
 import threading
@@ -51,7 +52,8 @@ def client():
             )
 
 
-context = ResumableStreamContext(client(), lease=1, watchdog_interval=0.2, shutdown_timeout=5)
+lease = 600 if os.environ.get("CASE") else 1  # in a directed case, no timer may change the course
+context = ResumableStreamContext(client(), lease=lease, watchdog_interval=lease / 5, shutdown_timeout=5)
 
 
 def record(**fields):
@@ -71,7 +73,9 @@ class OnPurpose(Exception):
 def source(job):
     record(kind="source", pid=os.getpid(), **job)
     chunks, fails = text_of(job["attempt"])
-    for chunk in chunks:
+    for n, chunk in enumerate(chunks):
+        if n in job.get("pauses", ()):
+            permits.get()
         yield chunk
         time.sleep(random.choice([0, 0.002, 0.02, 0.04]))
     if fails:
@@ -86,7 +90,7 @@ def read(job, reader):
             reader = reader or context.resume_existing_stream(job["id"], after=cursor)
             for chunk in reader:
                 chunks.append(chunk)
-                if random.random() < 0.01:
+                if random.random() < job.get("reconnects", 0.01):
                     break
             else:
                 ending = "clean"
@@ -108,7 +112,7 @@ def write(job):
 def start(method, job):
     def save(ending):
         time.sleep(random.choice([0, 0.02]))
-        fails = random.random() < 0.1
+        fails = random.random() < job.get("save fails", 0.1)
         record(kind="saved", fails=fails, state=ending.state, chunks=ending.chunks, ended=time.time(), **job)
         if fails:
             raise OnPurpose
@@ -127,11 +131,11 @@ def follow(job):
 
 def recoverable(job):
     stream, variant = current_stream(), os.urandom(4).hex()
-    if "." in stream.earlier_text and random.random() < 0.7:
+    if "." in stream.earlier_text and random.random() < job.get("repeats", 0.7):
         variant = stream.earlier_text.partition(":")[2].partition(".")[0]
     record(kind="attempt", id=job["id"], number=stream.attempt, variant=variant, began=time.time())
     chunks = recovered_text(job["id"], variant)
-    last = random.randrange(len(chunks)) if random.random() < job["hands over"] else None
+    last = job.get("after", random.randrange(len(chunks))) if random.random() < job["hands over"] else None
     for n, chunk in enumerate(chunks):
         yield chunk
         time.sleep(random.choice([0, 0.002, 0.02]))
@@ -171,7 +175,9 @@ def stop(method, job):
         record(kind="stopped", ended=time.time(), **job)
 
 
+permits = queue.Queue()  # for a source that pauses
 ACTIONS = {
+    "go on": permits.put,
     "begin": lambda job: context.start(job["id"], partial(recoverable, job), on_end=save_attempt),
     "recover": recover,
     "sweep": lambda job: context.recover(job["id"], on_end=save_attempt),

@@ -19,6 +19,7 @@ from resumable_sync import (
     StreamInterrupted,
     current_stream,
 )
+from resumable_sync._producing import saves
 
 STOPS = {
     "cancel": ("cancelled", lambda here, there: there.cancel("s")),
@@ -255,3 +256,45 @@ def test_a_stream_that_starts_again_gets_its_whole_time_to_find_a_reader(connect
     context.start("unread", Feeder(), unwatched_timeout=0.1)
     wait_until(lambda: context.has_existing_stream("unread") == "cancelled")
     assert context.has_existing_stream("s") == "running"
+
+
+@pytest.mark.parametrize("how", ["cancel", "delete", "close", "limit", "hand over", "run"])
+def test_on_end_runs_after_the_finally_of_a_source_that_was_stopped(connect, monkeypatch, how):
+    monkeypatch.setattr(saves, "_CLOSE_TIME", 600)
+    context, order, go = connect(lease=2400, max_stream_size=5), [], threading.Event()
+
+    def source():
+        try:
+            yield "a"
+            if how in ("limit", "hand over"):
+                yield "too long" if how == "limit" else current_stream().hand_over()
+            current_stream().on_stop(go.set)
+            go.wait()
+            yield "b"
+        finally:
+            wait_until(lambda: context.stats().saving)
+            wait_on_redis_clock(connect(), 0.05)  # round trips, in which a save that did not wait would run
+            order.append("finally")
+
+    def save(ending):
+        order.append("on_end")
+
+    background(lambda: (context.run if how == "run" else context.start)("s", source, on_end=save))
+    wait_until(lambda: context.has_existing_stream("s") and context.info("s").length)
+    if how not in ("limit", "hand over"):
+        context.close(0) if how == "close" else (context.delete if how == "delete" else context.cancel)("s")
+    wait_until(lambda: len(order) == 2)
+    assert order == ["finally", "on_end"]
+
+
+def test_on_end_does_not_wait_for_ever_for_a_source_that_is_stuck(connect):
+    context, endings = connect(lease=600), []
+    next(context.resumable_stream("s", source := Feeder("a"), on_end=endings.append))
+    context.cancel("s", wait=True)
+    assert (endings[0].text, source.closed.is_set()) == ("a", False)
+
+
+def test_a_nul_reaches_readers_and_is_replaced_in_the_text_to_save(connect):
+    endings = []
+    assert list(connect().resumable_stream("s", ["a\0", "é\0"], on_end=endings.append)) == ["a\0", "é\0"]
+    assert (endings[0].text, endings[0].chunks) == ("a\ufffdé\ufffd", ["a\0", "é\0"])

@@ -221,3 +221,16 @@ def test_a_reader_that_looks_for_text_by_itself_is_woken_again_after_a_pause_and
     wait_until(lambda: reader._follower.state.offset == 2)
     source.end()
     assert rest.result(10) == ["b"]
+
+
+def test_a_snapshot_says_cancelled_only_once_its_text_is_final(connect, proxy):
+    here, there = connect(proxy.url, lease=600), connect()
+    reader = here.resumable_stream("s", source := Feeder(), on_end=bool)
+    proxy.cut()
+    source.send("a")
+    next(reader)
+    there.cancel("s")
+    assert (there.snapshot("s").state, there.snapshot("s").text) == ("running", "")
+    proxy.mend()
+    final = wait_until(lambda: (snapshot := there.snapshot("s")).state == "cancelled" and snapshot)
+    assert final.text == "a"

@@ -26,7 +26,7 @@ from resumable_sync._process import shutdown
 from resumable_sync._process.throttle import Throttle
 from resumable_sync._producing.launcher import Launcher
 from resumable_sync._redis.store import Store
-from resumable_sync.http import respond
+from resumable_sync.http import respond, sse
 
 BROWSER = {"REQUEST_METHOD": "GET", "HTTP_ACCEPT": "text/event-stream"}
 POLL = {**BROWSER, "QUERY_STRING": "poll=1"}
@@ -555,7 +555,7 @@ def test_a_slow_read_of_one_earlier_text_holds_up_no_other(connect, monkeypatch,
     context, reading = connect(), threading.Event()
     stack.callback((over := threading.Event()).set)
 
-    def read_chunks(store, keys, length):
+    def read_chunks(store, keys, claim):
         if keys.stream_id == "slow":
             reading.set()
             over.wait()
@@ -650,3 +650,87 @@ def test_an_async_source_that_repeats_its_text_is_never_paused_on_the_event_loop
     assert context.recover("s", source)
     assert "".join(context.resume_existing_stream("s")) == "abc"
     assert set(waits) == {False}
+
+
+@pytest.mark.parametrize("how", ["fails", "hands over", "shutdown"])
+def test_an_attempt_that_ends_badly_with_less_text_leaves_the_text_that_it_found(here, there, how):
+    def source():
+        yield "x"
+        go.wait()
+        if how == "fails":
+            raise KeyError
+        current_stream().hand_over()
+
+    endings, go = [], threading.Event()
+    leave(here, "ab", "c")
+    here.recover("s", source, on_end=endings.append)
+    wait_until(lambda: there.snapshot("s").text == "x")
+    here.close(0) if how == "shutdown" else go.set()
+    state = wait_for_end(here).state
+    assert (state, endings[0].chunks) == ("failed" if how == "fails" else "lost", ["ab", "c"])
+    assert (there.snapshot("s").text, there.info("s").saved) == ("abc", True)
+
+
+def test_the_text_is_put_back_though_redis_has_not_heard_of_its_replacement(connect, proxy):
+    leave(connect(), "abc")
+    (context := connect(proxy.url)).recover("s", source := Feeder(), on_end=(endings := queue.Queue()).put)
+    proxy.cut()
+    source.send("x", KeyError())
+    assert endings.get(timeout=20).text == "abc"
+    proxy.mend()
+    assert (wait_for_end(context).state, connect().snapshot("s").text) == ("failed", "abc")
+
+
+@pytest.mark.parametrize(("chunks", "state"), [(["xyz", KeyError()], "failed"), (["x"], "cancelled")])
+def test_an_attempt_keeps_its_own_text_if_that_is_as_long_or_it_is_cancelled(connect, chunks, state):
+    leave(context := connect(), "abc")
+    context.recover("s", Feeder(*chunks))
+    wait_until(lambda: context.snapshot("s").text == chunks[0])
+    context.cancel("s")
+    assert (wait_for_end(context).state, context.snapshot("s").text) == (state, chunks[0])
+
+
+@pytest.mark.parametrize("runs_again", [False, True])
+@pytest.mark.parametrize(("new", "left"), [("x", ["a😀", "c"]), ("wxyz", ["wxyz"])])
+def test_after_a_kill_the_next_recovery_has_the_longer_text(connect, die, proxy, runs_again, new, left):
+    def replace(dying):
+        dying.recover("s", source, on_end=bool)
+        wait_until(lambda: context.snapshot("s").text == new)
+        frozen.append(dying)
+
+    context, endings, source, frozen = connect(), [], Feeder(new), []
+    leave(context, "a😀", "c")
+    die(replace)
+    again = (lambda: [current_stream().earlier_text]) if runs_again else None
+    assert context.recover("s", again, on_end=endings.append)
+    wait_for_end(context)
+    source.send("late")
+    proxy.mend()
+    wait_until(lambda: frozen[0].stats().superseded)
+    assert (endings[0].chunks, context.snapshot("s").text) == (left, "".join(left))
+
+
+@pytest.mark.parametrize("rival", ["delete", "takeover"])
+def test_a_recovery_that_a_rival_overtakes_returns_false(connect, monkeypatch, rival):
+    def read_after_the_rival(store, *args, **kwargs):
+        monkeypatch.undo()
+        there.delete("s") if rival == "delete" else there.run("s", ["other"])
+        return store.read(*args, **kwargs)
+
+    leave(there := connect(), "abc")
+    monkeypatch.setattr(Store, "read", read_after_the_rival)
+    assert connect().recover("s", never, on_end=lambda ending: never()) is False
+
+
+@pytest.mark.parametrize("format", ["ai-sdk", "openai", "anthropic", "ag-ui"])
+@pytest.mark.parametrize(("new", "words"), [(["new"], ["new"]), (["old", "more"], ["old", "more"])])
+def test_a_client_that_cannot_start_over_is_sent_only_the_text_that_stays(connect, format, new, words):
+    context, source = connect(), Feeder()
+    leave(context, sse("old"))
+    bodies = [
+        respond(each, {}, "s", format=format, recover=source, heartbeat=0.01).body
+        for each in (context, connect())
+    ]
+    assert [b"old" in next(body) + next(body) + next(body) for body in bodies] == [False, False]
+    source.end(*map(sse, new))
+    assert [shown(body) for body in bodies] == [words, words]

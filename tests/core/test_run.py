@@ -4,7 +4,7 @@ import threading
 
 import pytest
 from support.sources import Feeder, never, until_error
-from support.waiting import background, wait_until
+from support.waiting import background, wait_on_redis_clock, wait_until
 
 from resumable_sync import LimitExceeded, ProducerLost, StreamFailed, current_stream
 
@@ -127,3 +127,53 @@ def test_a_delete_frees_the_id_once_the_cancelled_job_has_come_and_gone(here):
     assert here.run("s", never) == "cancelled"
     here.delete("s")
     assert here.run("s", ["a"]) == "done"
+
+
+def test_a_shutdown_keeps_readers_waiting_for_a_job_that_will_be_tried_again(connect):
+    def source():
+        yield "a"
+        context.close(0)
+        yield "not stored"
+
+    context, there, endings = connect(), connect(), []
+    there.reserve("s")
+    reader = background(list, there.resume_existing_stream("s"))
+    with pytest.raises(ProducerLost):
+        context.run("s", source, append=True, will_retry=True, on_end=endings.append)
+    assert there.has_existing_stream("s") == "pending"
+    there.run("s", ["b"], append=True, on_end=endings.append)
+    assert (reader.result(10), [ending.state for ending in endings]) == (["a", "b"], ["done"])
+
+
+@pytest.mark.parametrize(
+    ("dies_in", "state"), [(["save"], "done"), (["source"], "cancelled"), (["save"] * 2, "done")]
+)
+def test_a_job_that_comes_again_at_once_makes_the_save_that_a_killed_try_left(child, connect, dies_in, state):
+    context, endings = connect(), []
+    for place in dies_in:
+        code = f"""
+            def source():
+                yield "a"
+                while connect().info("s").length < 1: time.sleep(0.01)
+                if {place == "source"}:
+                    os._exit(1)
+
+            connect(lease=1.5).run("s", source, on_end=lambda ending: os._exit(1))
+        """
+        assert child(code).process.wait(30) == 1
+    context.cancel("s")
+    assert context.run("s", never, on_end=endings.append) == state
+    assert ([(ending.state, ending.text) for ending in endings], context.info("s").saved) == (
+        [(state, "a")],
+        True,
+    )
+
+
+def test_a_duplicate_delivery_leaves_the_save_to_a_try_that_is_alive(connect):
+    saving, go, context = threading.Event(), threading.Event(), connect()
+    first = background(lambda: context.run("s", ["a"], on_end=lambda ending: saving.set() or go.wait()))
+    assert saving.wait(10)
+    second = background(lambda: [connect().run("s", never, on_end=lambda ending: never()), go.is_set()])
+    wait_on_redis_clock(context, 0.3)
+    go.set()
+    assert (first.result(10), second.result(10)) == ("done", ["done", True])

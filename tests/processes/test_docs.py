@@ -79,7 +79,7 @@ def cut_short():
     yield "a"
     current_stream().hand_over()
 for name in ("again", "on"):
-    messages[name] = {"question": "a b", "attempt": 0}
+    messages[name] = {"question": "a b", "state": "running", "attempt": 0}
     streams.context.start(name, cut_short, on_end=lambda _: 1 / 0)
     while streams.context.stats().producers: time.sleep(0.01)
 sweep()
@@ -87,6 +87,11 @@ assert (messages["on"]["state"], messages["on"]["text"]) == ("lost", "a")
 assert '"done"' in client.get("/messages/again").text and messages["again"]["text"] == "ab"
 assert streams.context.recover("on", partial(answer_on, "on"), on_end=save)
 assert "".join(streams.context.resume_existing_stream("on")).startswith("aabGoon")
+name = client.post("/messages", json={"text": "a b"}).json["id"]
+assert '"done"' in client.get(f"/messages/{name}").text
+streams.context.delete(name)  # and then Redis is back at a time when the answer was lost
+streams.context.start(name, cut_short, on_end=save)
+assert '"lost"' in client.get(f"/messages/{name}").text and messages[name]["text"] == "ab"
 import redis, rq
 jobs = rq.Queue(connection=redis.Redis.from_url(os.environ["REDIS_URL"]))
 jobs.enqueue("__main__.report", "job").perform()

@@ -6,7 +6,7 @@ import tarfile
 
 from .processes import ROOT, missing, program
 
-RELEASES = {"0.1.0": "2875295", "0.2.0": "dd0675f"}
+RELEASES = {"0.1.0": "2875295", "0.2.0": "dd0675f", "0.3.0": "1b6e41c"}
 
 
 def unpack(release, folder):

@@ -2,19 +2,25 @@
 
 import contextlib
 import json
+import os
+import shutil
 import sqlite3
 import sys
+import sysconfig
 import tempfile
 import time
 import uuid
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
 from httpx_sse import EventSource
 
+import resumable_sync
+
 from .docs import snippet
-from .processes import free_port, program, running
+from .processes import TESTS, free_port, missing, program, running
 from .waiting import wait_until
 
 GUNICORN = "gunicorn --no-control-socket -b 127.0.0.1:{port}"
@@ -31,6 +37,12 @@ SERVERS = {
     "uwsgi gevent": UWSGI + " --gevent 100 --gevent-monkey-patch",
     "gunicorn asgi": GUNICORN + " -k asgi apps.{app}:asgi",
     "uvicorn": "uvicorn --port {port} --lifespan off apps.{app}:asgi",
+    "uvicorn wsgi": "uvicorn --port {port} --interface wsgi apps.{app}:app",
+    "WsgiToAsgi": "uvicorn --port {port} --lifespan off apps.{app}:asgi",
+    "granian": "granian --port {port} --interface wsgi --blocking-threads 4 apps.{app}:app",
+    "hypercorn": "hypercorn --bind 127.0.0.1:{port} --workers 0 wsgi:apps.{app}:app",
+    "uwsgi one thread": UWSGI,
+    "mod_wsgi": "apache2",
 }
 
 
@@ -68,6 +80,7 @@ def site(redis, app, server="wsgiref", *arguments, url=None, env=None):
         name, *rest = SERVERS[server].format(app=app, port=port).split()
         uwsgi = [Path(sys.executable).with_name(name), "--home", sys.prefix]
         command = [*(uwsgi if name == "uwsgi" else [sys.executable, "-m", name]), *rest, *arguments]
+        command = _apache(Path(folder), app, port) if name == "apache2" else command
         log = Path(folder, "log")
         with (
             _shown_at_the_end(log) as output,
@@ -77,6 +90,41 @@ def site(redis, app, server="wsgiref", *arguments, url=None, env=None):
             client.process, client.database, client.kind = process, database, server
             client.log = partial(log.read_text, errors="replace")
             yield client
+
+
+def _apache(folder, app, port):
+    """Debian's Apache and mod_wsgi, which runs Debian's Python on this environment's packages."""
+    modules = Path("/usr/lib/apache2/modules")
+    if not (modules / f"mod_wsgi.so-{sysconfig.get_python_version()}").exists():
+        missing("mod_wsgi for this Python", "on Debian: apt-get install apache2 libapache2-mod-wsgi-py3")
+    # Apache refuses to run as root, and its user may be unable to reach the checkout.
+    folder.chmod(0o755)
+    for package in (Path(resumable_sync.__file__).parent, TESTS / "apps"):
+        shutil.copytree(package, folder / package.name)
+    needed = "blinker click flask hiredis itsdangerous jinja2 markupsafe redis werkzeug asgiref"
+    for name in needed.split():
+        shutil.copytree(Path(find_spec(name).origin).parent, folder / name)
+    (folder / "async_timeout.py").write_text(
+        "timeout = None"
+    )  # redis-py imports it on Python 3.11.2 and older
+    (folder / "app.wsgi").write_text(f"from apps.{app} import app as application")
+    loads = {"mpm_event": "mod_mpm_event", "authz_core": "mod_authz_core", "wsgi": "mod_wsgi"}
+    lines = [f"LoadModule {name}_module {modules}/{file}.so" for name, file in loads.items()]
+    lines += ["User www-data", "Group www-data"] if os.geteuid() == 0 else []
+    (folder / "conf").write_text(
+        "\n".join(lines)
+        + f"""
+        ServerName localhost
+        Listen 127.0.0.1:{port}
+        PidFile {folder}/pid
+        ErrorLog {folder}/log
+        WSGISocketPrefix {folder}/wsgi
+        WSGIDaemonProcess app threads=4 request-timeout=1 python-path={folder}
+        WSGIScriptAlias / {folder}/app.wsgi process-group=app application-group=%{{GLOBAL}}
+        """
+    )
+    apache = [program("apache2"), "-d", folder, "-f", folder / "conf", "-DFOREGROUND"]
+    return ["setsid", "env", "PATH=/usr/bin", "PYTHONPATH=", *apache]  # it signals its whole process group
 
 
 @contextlib.contextmanager

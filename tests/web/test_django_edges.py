@@ -1,6 +1,7 @@
 """Django's tests, commands and first requests, each in a process of its own."""
 
 import pytest
+from support.servers import postgres
 
 SET_UP = """
     import django
@@ -98,3 +99,76 @@ def test_a_transaction_that_is_tried_again_can_start_its_id_at_once(child):
     say(list({{text for n in range(20) for text in context.resume_existing_stream(str(n))}}))
     """
     assert child(code).hear() == ["committed"]
+
+
+@pytest.fixture(scope="module")
+def with_a_job():
+    with postgres() as port:
+        where = {"NAME": "postgres", "USER": "postgres", "HOST": "127.0.0.1", "PORT": port}
+        set_up = SET_UP.replace('sqlite3", "NAME": ":memory:"', f'postgresql", **{where}')
+        yield f"""{set_up}
+    from django.db import connection
+    def sql(statement, *values):
+        with connection.cursor() as cursor:
+            cursor.execute(statement, values)
+            return cursor.fetchall() if cursor.description else None
+
+    def save(ending):
+        sql("update jobs set state = %s", str(ending.state))
+
+    context = connect(lease=600)
+    sql("drop table if exists jobs; create table jobs (state text)")
+    """
+
+
+@pytest.mark.parametrize("how", ["locked", "inserted", "rolled back", "raises"])
+def test_run_in_a_transaction_saves_once_that_has_ended(child, with_a_job, how):
+    write = (
+        "insert into jobs values ('running')" if how == "inserted" else "update jobs set state = 'running'"
+    )
+    code = f"""{with_a_job}
+    if {how != "inserted"}:
+        sql("insert into jobs values ('new')")
+    with transaction.atomic():
+        sql({write!r})
+        try:
+            context.run("s", lambda: 1 / 0 if {how == "raises"} else ["a"], on_end=save)
+        except ZeroDivisionError:
+            pass
+        transaction.set_rollback({how == "rolled back"})
+    if {how == "rolled back"}:
+        context.close()
+    say([sql("select state from jobs"), context.info("s").saved])
+    """
+    assert child(code).hear() == [[["failed" if how == "raises" else "done"]], True]
+
+
+def test_a_cancel_under_a_lock_that_on_end_needs_ends_its_wait_after_the_commit(child, with_a_job):
+    code = f"""{with_a_job}
+    sql("insert into jobs values ('running')")
+    context.start("s", iter(lambda: time.sleep(0.01) or "a", None), on_end=save)
+    with transaction.atomic():
+        sql("select * from jobs for update")
+        context.cancel("s", wait=True)
+    say(sql("select state from jobs"))
+    """
+    assert child(code).hear() == [["cancelled"]]
+
+
+def test_a_response_writes_the_session_back_only_if_that_has_changed(child):
+    code = f"""{SET_UP}
+    from resumable_sync.django import stream_response
+    settings.MIDDLEWARE = ["django.contrib.sessions.middleware.SessionMiddleware"]
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.signed_cookies"
+    settings.SESSION_SAVE_EVERY_REQUEST = True
+
+    def view(request, name):
+        if name in ("login", "changing"):
+            request.session["user"] = name
+        return HttpResponse() if name in ("login", "page") else stream_response(request, "s", ["a"])
+
+    urlpatterns, client = [path("<name>", view)], Client()
+    settings.RESUMABLE_SYNC = {{"KEY_PREFIX": os.environ["PREFIX"]}}
+    say(["sessionid" in client.get(f"/{{name}}").cookies for name in ("login", "follow", "changing", "page")])
+    """
+    assert child(code).hear() == [True, False, True, True]

@@ -5,11 +5,22 @@ import contextvars
 import io
 import sqlite3
 import threading
+from concurrent.futures import wait
 from functools import partial
 
 import pytest
 import sentry_sdk
-from flask import Flask, abort, copy_current_request_context, g, got_request_exception, redirect, request
+from flask import (
+    Flask,
+    abort,
+    copy_current_request_context,
+    g,
+    got_request_exception,
+    redirect,
+    request,
+    session,
+)
+from flask.sessions import SecureCookieSessionInterface
 from flask_sqlalchemy import SQLAlchemy
 from sentry_sdk.integrations.flask import FlaskIntegration
 from sqlalchemy import inspect
@@ -410,3 +421,93 @@ def test_a_recovered_source_has_the_request_that_recovered_it_unless_that_fails(
     before = context.info("s")
     assert (app.test_client().get("/fails").status_code, context.info("s")) == (403, before)
     assert "data: works" in app.test_client().get("/works").text
+
+
+@AFTER_THE_VIEW
+@pytest.mark.parametrize("how", ["answers 500", "raises"])
+def test_no_source_runs_if_wsgi_middleware_fails_the_request(app, start, context, how):
+    def committing(environ, start_response):
+        inner(environ, lambda *args: None).close()
+        if how == "raises":
+            raise KeyError
+        start_response("500 Commit Failed", [])
+        return []
+
+    app.post("/")(lambda: start("s", never))
+    inner, app.wsgi_app = app.wsgi_app, committing
+    with pytest.raises(KeyError) if how == "raises" else contextlib.nullcontext():
+        assert app.test_client().post("/").status_code == 500
+    assert context.has_existing_stream("s") is None
+
+
+def test_a_request_that_a_view_makes_is_judged_by_itself(app, context):
+    app.post("/inner", endpoint="inner")(lambda: context.start("s", ["a"]) or "")
+    app.post("/")(lambda: (app.test_client().post("/inner").text, 403))
+    app.test_client().post("/")
+    assert list(context.resume_existing_stream("s")) == ["a"]
+
+
+def test_a_view_can_wait_for_the_future_that_wait_until_got(app, connect):
+    context = connect(wait_until=(running := []).append)
+    app.post("/")(lambda: context.start("s", ["a"]) or str(wait(running).done.pop().result()))
+    assert background(app.test_client().post, "/").result(20).text == "done"
+
+
+@pytest.mark.parametrize("changes", [None, "in the view", "afterwards"])
+def test_a_response_writes_the_session_back_only_if_that_has_changed(app, context, changes):
+    class Counting(SecureCookieSessionInterface):
+        def save_session(self, *args):
+            saves.append(request.path)
+            super().save_session(*args)
+
+    @app.get("/follow")
+    def follow():
+        if changes == "in the view":
+            session["seen"] = True
+        return app.streams.response("s")
+
+    app.secret_key, app.session_interface, saves = "test", Counting(), []
+    app.get("/login", endpoint="login")(lambda: setattr(session, "permanent", True) or "")
+    app.get("/page")(lambda: "")
+    app.after_request(lambda response: (changes == "afterwards" and session.update(late=1)) or response)
+    context.run("s", ["a"])
+    client = app.test_client()
+    cookies = ["Set-Cookie" in client.get(path).headers for path in ("/login", "/follow", "/page")]
+    assert (cookies, "/follow" in saves) == ([True, bool(changes), True], bool(changes))
+
+
+def test_the_wrappers_pass_on_the_context_that_a_later_flask_gives_its_methods(child):
+    code = """
+        import flask
+        calls = []
+        flask.Flask.handle_user_exception = lambda app, context, error: [context, error]
+        flask.Flask.do_teardown_request = lambda app, context, exc=None: calls.append(exc)
+        context, app = connect(), flask.Flask("a")
+        def source():
+            app.do_teardown_request(flask.globals.app_ctx._get_current_object(), "the source's")
+            return []
+        with app.app_context() as own:
+            list(context.resumable_stream("s", source))
+            app.do_teardown_request(own, exc="the view's")
+        say([app.handle_user_exception("context", error="404"), calls])
+    """
+    assert child(code).hear() == [["context", "404"], ["the view's"]]
+
+
+def test_run_does_not_wait_for_ever_for_a_save_that_its_session_blocks(app, connect, tmp_path):
+    app.config["SQLALCHEMY_DATABASE_URI"] = f"sqlite:///{tmp_path}/db?timeout=600"
+    db, context = SQLAlchemy(app), connect(lease=1)
+
+    def save(ending):
+        db.session.execute(db.text("update jobs set state = 'done'"))
+        db.session.commit()
+
+    def job():
+        with app.app_context():
+            db.session.execute(db.text("create table jobs (state text)"))
+            db.session.execute(db.text("insert into jobs values ('running')"))
+            context.run("s", ["a"], on_end=save)
+            db.session.commit()
+
+    background(job).result(30)
+    wait_until(lambda: context.info("s").saved)

@@ -23,6 +23,8 @@ CROWDED = {
     "gthread": ["gthread"],
     "uwsgi": ["uwsgi"],
     "waitress": ["waitress"],
+    "uwsgi harakiri": ["uwsgi", "--harakiri", "4"],
+    **{name: [name] for name in ("uvicorn wsgi", "WsgiToAsgi", "granian", "hypercorn", "mod_wsgi")},
 }
 
 
@@ -182,7 +184,7 @@ def test_a_poll_parameter_is_read_as_people_type_it_or_refused(connect):
 
 
 def test_a_poll_right_after_redis_came_back_empty_asks_again(connect, own_server):
-    context = connect(own_server.url)
+    context = connect(own_server.url, lease=2)
     context.reserve("s")
     ask(context)
     own_server.stop()
@@ -292,3 +294,45 @@ def test_that_client_is_still_told_cancelled_if_the_stored_text_is_gone(connect,
     response = respond(context, {"HTTP_LAST_EVENT_ID": f"{life}.3"}, "s")
     server.client.delete(f"{prefix}:{{s}}:log")
     assert b'"cancelled"' in b"".join(response.body)
+
+
+def test_a_poller_waits_for_an_evicted_stream_to_be_put_back(connect, server, prefix):
+    here, there = connect(lease=600), connect(lease=600)
+    here.start("s", source := Feeder("a"))
+    wait_until(lambda: there.info("s").length)
+    last_id = ask(there)[-2].id
+    server.client.delete(f"{prefix}:{{s}}:state", f"{prefix}:{{s}}:log")
+    assert [bool(event.retry) for event in ask(there, last_id)] == [True]
+    assert server.client.pttl(f"{prefix}:{{s}}:state") > 0
+    source.end("b")
+    wait_until(lambda: there.has_existing_stream("s") == "done")
+    assert [event.data for event in ask(there, last_id)] == ["b", '{"state": "done"}']
+
+
+def test_a_poller_of_a_stream_that_is_never_put_back_is_refused_in_the_end(connect):
+    context = connect(lease=0.4)
+    assert ask(context) == 404
+    wait_until(lambda: ask(context, "0123456789ab.5") == 404)
+
+
+def test_a_poller_is_told_cancelled_after_a_delete(connect):
+    context = connect()
+    context.start("s", Feeder())
+    last_id = ask(context)[-1].id
+    context.delete("s")
+    [last] = ask(context, last_id)
+    assert ((last.event, last.data), ask(context, last.id)) == (end("cancelled"), 204)
+
+
+@pytest.mark.parametrize("then", ["done", "cancelled"])
+def test_a_client_that_was_told_lost_hears_of_another_ending_of_the_same_text(connect, then):
+    context = connect()
+    with context.writer("s") as writer:
+        writer.write("a")
+        context.close(0)
+    last_id = ask(context)[-1].id
+    assert ask(context, last_id) == 204
+    context.recover("s", ["a"]) if then == "done" else context.cancel("s")
+    wait_until(lambda: context.has_existing_stream("s") == then)
+    [last] = ask(context, last_id)
+    assert ((last.event, last.data), ask(context, last.id)) == (end(then), 204)

@@ -194,3 +194,39 @@ def test_a_deploy_gives_up_no_short_answer_on_a_guess_at_its_save(server, contex
         context.cancel(source.id)
         web.process.wait(20)
     assert {(context.info(each).state, context.info(each).saved) for each in ids} == {("done", True)}
+
+
+def test_a_client_that_cannot_reconnect_is_let_go_before_harakiri_kills_its_worker(server, source):
+    with site(server, "with_flask", "uwsgi", "--harakiri", "4") as web:
+        web.headers["Connection"] = "close"
+        worker = web.get("/worker").text
+        assert "unavailable" in web.post(f"/s/{source.id}?start=plain&format=openai").text
+        source.send("a", None)
+        assert (pairs(web.get(f"/s/{source.id}"))[-1], web.get("/worker").text) == (end("done"), worker)
+
+
+def test_a_held_browser_does_not_get_a_recycled_uwsgi_worker_killed(server, source, context):
+    recycled = ["--max-requests", "1", "--min-worker-lifetime", "0", "--worker-reload-mercy", "6"]
+    with site(server, "with_flask", "uwsgi", *recycled, env=LONG_LEASE) as web:
+        headers = {"Accept": "text/event-stream", "Connection": "close"}
+        with web.stream("GET", f"/s/{source.id}?start=plain", headers=headers) as response:
+            wait_until(lambda: web.get("/worker", headers=headers) and "Seeya" in web.log())
+            assert list(events(response))[-1].retry
+
+
+def test_a_client_that_stops_reading_costs_a_sync_worker_only_that_response(server, context, source):
+    context.run(source.id, ("x" * 9999 + "\n" for _ in range(3000)))
+    with site(server, "with_flask", "sync", "--timeout", "4") as web:
+        worker = web.get("/worker").text
+        with web.stream("GET", f"/s/{source.id}?format=raw"):
+            assert web.get("/worker", timeout=20).text == worker
+
+
+def test_readers_that_come_back_do_not_count_toward_max_requests(server, context, source):
+    context.reserve(source.id)
+    headers = {"Accept": "text/event-stream", "Last-Event-ID": context.snapshot(source.id).cursor}
+    with site(server, "with_flask", "gevent", "--max-requests", "3") as web, contextlib.ExitStack() as stack:
+        held = [stack.enter_context(web.stream("GET", f"/s/{source.id}", headers=headers)) for _ in range(8)]
+        context.cancel(source.id)
+        assert [pairs(response) for response in held] == [[end("cancelled")]] * 8
+        assert "Autorestarting" not in web.log()

@@ -99,18 +99,47 @@ def test_one_warning_says_where_term_cannot_be_seen(child):
     assert "INSTALLED_APPS" in warning
 
 
-def test_mod_wsgis_shutdown_event_saves_what_is_running(child, connect):
-    code = """
-        import types
-        callbacks = []
-        sys.modules["mod_wsgi"] = types.SimpleNamespace(subscribe_shutdown=callbacks.append)
-        connect(lease=600).start("s", lambda: time.sleep(600), on_end=bool)
-        callbacks[0]("process_stopping", shutdown_reason="shutdown_signal")
-        say()
-        os._exit(0)
-    """
-    child(code).hear(10)
-    assert (connect().info("s").state, connect().info("s").saved) == ("lost", True)
+def test_apache_leaves_time_to_save_what_is_running(server, connect):
+    context, name = connect(key_prefix="resumable-sync"), uuid.uuid4().hex
+    with site(server, "with_flask", "mod_wsgi", env=LONG_LEASE) as web:
+        web.post(f"/saving/{name}?seconds=0.6").raise_for_status()
+        web.post(f"/saving/{name}-hangs?seconds=600")
+        web.process.terminate()
+        web.process.wait(30)
+        log = web.log()
+    assert [(info.state, info.saved) for info in map(context.info, [name, f"{name}-hangs"])] == [
+        ("lost", True),
+        ("lost", False),
+    ]
+    assert log.count("Under mod_wsgi") == 1
+
+
+@pytest.mark.parametrize(
+    "arguments", [["uwsgi"], ["uwsgi", "--lazy-apps"], ["uwsgi one thread"]], ids=" ".join
+)
+@pytest.mark.parametrize(
+    "headers", [{}, {"Accept": "text/event-stream"}], ids=["held for good", "reconnects"]
+)
+def test_uwsgi_finishes_and_saves_an_answer_that_is_being_read(server, connect, arguments, headers):
+    context, name = connect(key_prefix="resumable-sync"), uuid.uuid4().hex
+    with site(server, "with_flask", *arguments, env=LONG_LEASE) as web:
+        web.post(f"/counting/{name}?to=20", headers={"Connection": "close"})
+        with web.stream("GET", f"/s/{name}", headers=headers) as response:
+            web.process.terminate()
+            seen = pairs(response)
+        web.process.wait(30)
+    assert (context.info(name).state, context.info(name).saved) == ("done", True)
+    assert headers or seen[-1] == end("done")
+
+
+def test_a_uwsgi_reload_saves_an_answer_whose_response_outlasts_the_mercy(server, connect):
+    context, name = connect(key_prefix="resumable-sync"), uuid.uuid4().hex
+    with site(server, "with_flask", "uwsgi", "--worker-reload-mercy", "5", env=LONG_LEASE) as web:
+        web.post(f"/saving/{name}?seconds=0", headers={"Connection": "close"})
+        with web.stream("GET", f"/s/{name}") as response:
+            web.process.send_signal(signal.SIGHUP)
+            assert pairs(response) == [end("lost")]
+    assert context.info(name).saved
 
 
 @pytest.mark.parametrize("first", ["term", "exit"])

@@ -56,12 +56,48 @@ local function claim_to_save(sentinel, log, s, token, inbox, tries)
   return answer_for(load(sentinel))
 end
 
+-- An attempt that replaces the text it found sets that aside, in case it is killed with less. The text stays in
+-- the log, and so expires and is erased with it, under ids from 0-1 on, which come before all that readers ask for.
+local function longer_text_aside(log, head)
+  local entries = redis.call('XRANGE', log, '0-1', '0-4294967295')
+  local last = entries[#entries]
+  return last and tonumber(string.match(last[2][4], '^%d+')) > tonumber(string.match(head, '^%d+')) and entries
+end
+
+local function set_aside(log, s)
+  local entries = longer_text_aside(log, s.head) or redis.call('XRANGE', log, '1', '+')
+  redis.call('DEL', log)
+  for n, entry in ipairs(entries) do
+    redis.call('XADD', log, '0-' .. n, 'b', entry[2][2], 'id', entry[2][4] or entry[1])
+  end
+  redis.call('PEXPIRE', log, whole(LEASE + RETENTION))
+end
+
+-- Returns the stream as it then is. The owner changes too: it may be only paused, and must store no more.
+local function put_back(sentinel, log, s, life)
+  local entries = s.expired and s.phase == 'lost' and longer_text_aside(log, s.head)
+  if not entries then
+    return s
+  end
+  redis.call('HSET', sentinel, 'life', life, 'of', life, 'head', entries[#entries][2][4], 'kept', '',
+    'owner', s.owner .. '-')
+  local ttl = redis.call('PTTL', log)
+  redis.call('DEL', log)
+  for _, entry in ipairs(entries) do
+    redis.call('XADD', log, entry[2][4], 'b', entry[2][2])
+  end
+  redis.call('PEXPIRE', log, whole(math.max(ttl, LEASE)))
+  tell_readers(log, s, 'replaced')
+  tell_owner(s, 'recovered')
+  return load(sentinel)
+end
+
 local function may_claim(s, mode, token)
   local deleted_while_queued = (mode == 'deliver' or mode == 'queue') and s.owner ~= ''
   local blank = s.state == 'pending' and s.head == EMPTY
   local dead = s.phase == 'failed' or s.phase == 'lost' or s.phase == 'pending'
-  if mode == 'restore' then -- an owner adds '+' to its token as it replaces its own text
-    return s.phase == 'unknown' or (s.owned and s.owner .. '+' == token)
+  if mode == 'restore' then -- an owner adds '+' to its token each time that it replaces its own text
+    return s.phase == 'unknown' or (s.owned and token:sub(1, #s.owner + 1) == s.owner .. '+')
   end
   return s.phase == 'unknown' or (s.phase == 'deleted' and not deleted_while_queued)
     or (mode == 'write' and blank)
@@ -73,21 +109,27 @@ end
 -- A failover can undo a claim and let another producer make it. So every claim of the text gets a new life.
 return each_stream(9, function(sentinel, log, mode, token, life, inbox, span, watch, producer, flags, tries)
   local s = redis.call('EXISTS', sentinel) == 0 and UNKNOWN or load(sentinel)
+  local is_sealed = s.sealed == 'done' or s.sealed == 'cancelled'
   if mode == 'fail' or mode == 'time out' then
     return fail_reservation(sentinel, log, s, token, mode == 'time out')
   elseif s.owner == token then -- sent twice
     return answer_for(s)
-  elseif s.phase == 'running' and (s.sealed == 'done' or s.sealed == 'cancelled') then -- its `on_end` is saving it
+  elseif mode == 'deliver' and flags:find('e') and tracks_saving(s) and not s.expired
+      and (is_sealed or s.state == 'stopping') then
+    return 'recovered' -- its queue will forget the job, so the caller must see whether the owner saves it
+  elseif s.phase == 'running' and is_sealed then -- its `on_end` is saving it
     return s.sealed
   elseif mode == 'queue' and s.state == 'pending' then -- it was reserved ahead, and its wait begins now
     enter(sentinel, log, 'pending', tonumber(span))
     return s.state
-  elseif mode == 'recover' then
-    local plan, counted = plan_recovery(s, log, flags:find('s'), flags:find('e'))
-    if plan == 'wait' then
-      return 'recovered'
-    elseif plan ~= 'source' then
-      return plan and claim_to_save(sentinel, log, s, token, inbox, counted) or s.phase
+  elseif mode == 'recover' or mode == 'save' then -- 'save' comes from a task, whose queue spaces its tries
+    local plan, counted = plan_recovery(s, log, flags:find('s'), flags:find('e'), mode == 'save')
+    if plan == 'wait' or not plan then
+      return plan and 'recovered' or s.phase
+    end
+    s = put_back(sentinel, log, s, life)
+    if plan == 'save' then
+      return claim_to_save(sentinel, log, s, token, inbox, counted)
     end
     tries = written(counted)
   elseif not may_claim(s, mode, token) then
@@ -125,7 +167,9 @@ return each_stream(9, function(sentinel, log, mode, token, life, inbox, span, wa
     redis.call('HSET', sentinel, 'on_end', flags:find('e') and 'due' or '', 'watch', watch, 'kept', kept,
       'error', '', 'message', '', 'sealed', '', 'watched', '')
   end
-  if previous == '' then
+  if mode == 'restore' and not free then
+    set_aside(log, s)
+  elseif previous == '' then
     redis.call('DEL', log)
   end
   if not free then

@@ -128,7 +128,8 @@ end
 
 -- The first word of the error for a write that changes nothing, or ''.
 local function refusal_of_writes(sentinel)
-  local result = redis.pcall('DEL', sentinel .. ':absent')
+  local ttl = redis.call('PTTL', sentinel)
+  local result = redis.pcall('PEXPIRE', sentinel, whole(ttl >= 0 and ttl or MARKER_TTL))
   return type(result) == 'table' and string.match(result.err, '%u%u%u+') or ''
 end
 

@@ -1,4 +1,5 @@
--- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, message, kept, unsaved, batches...}.
+-- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, message, kept, unsaved,
+-- whether a recovery has yet to add to the text that it found, batches...}.
 -- The first batch is the one that holds `offset`; for a UTF-16 offset beyond the end, the last one.
 local sentinel, log = KEYS[1], KEYS[2]
 local offset, unit, is_a_poll = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2], ARGV[ARGUMENTS + 3] ~= ''
@@ -37,9 +38,14 @@ local function note_poll(s)
   end
 end
 
+local function is_replaying(s)
+  return s.phase == 'running' and string.match(s.kept, '^%x+:(%S+)') == s.head and (s.tries or ''):find(',recovery$')
+end
+
 probe_for_replica()
 local s = look(sentinel)
-local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY, s.message, s.kept, unsaved(s, s.phase) and 1 or 0}
+local page = {s.phase, s.life, s.replaced, s.head, 0, EMPTY, s.message, s.kept, unsaved(s, s.phase) and 1 or 0,
+  is_replaying(s) and 1 or 0}
 note_reader(sentinel, s)
 if is_a_poll and s.phase == 'running' then
   note_poll(s)
@@ -57,7 +63,7 @@ if s.head ~= EMPTY and redis.call('EXISTS', log) == 1 then
     if size > PAGE_BYTES and n > 1 then
       break
     end
-    page[6], page[9 + n] = entries[1][1], entry[2][2]
+    page[6], page[10 + n] = entries[1][1], entry[2][2]
   end
 end
 return reply(page)

@@ -25,7 +25,7 @@ end
 
 -- Returns 'source' to run it again, 'save' to call only `on_end`, 'wait' if another caller has begun that within
 -- a lease, or nothing; and the tries, with this one counted.
-local function plan_recovery(s, log, has_source, has_on_end)
+local function plan_recovery(s, log, has_source, has_on_end, at_once)
   local ended = s.phase == 'lost' or s.phase == 'done' or s.phase == 'failed' or s.phase == 'cancelled'
   if not ended or s.state == 'pending' or (s.on_end ~= '' and not has_on_end)
       or (s.head ~= EMPTY and redis.call('EXISTS', log) == 0) then
@@ -45,7 +45,8 @@ local function plan_recovery(s, log, has_source, has_on_end)
     return t.saves > 0 and now() < t.save_at - SAVE_PAUSES[t.saves] + LEASE and 'wait'
   end
   local never_told = s.phase == 'lost' and not tracks_saving(s) and (s.on_end == '' or s.expired)
-  if has_on_end and (unsaved(s, s.phase) or never_told) and SAVE_PAUSES[t.saves + 1] and t.save_at <= now() then
+  local is_due = SAVE_PAUSES[t.saves + 1] and (at_once or t.save_at <= now())
+  if has_on_end and (unsaved(s, s.phase) or never_told) and is_due then
     t.saves = t.saves + 1
     t.save_at = now() + SAVE_PAUSES[t.saves]
     return 'save', t

@@ -2,12 +2,24 @@
 --   'look'       '<phase> <life> <head> <0 if nobody subscribes> <unwatched_timeout> <1 if unsaved>
 --                <1 if Redis is refusing the producer's writes> <message>'
 --   'follow'     the same, and tells the producer of the follower
+--   'missed'     for a reader that had a place in the stream and now cannot find it: the phase, or 'unreachable'
+--                for as long as a live producer may need to put the stream back
 --   'info'       the fields of a StreamInfo, with tabs between
 probe_for_replica()
 
+local function may_be_put_back(sentinel)
+  local since = redis.call('HMGET', sentinel, 'missed')[1]
+  if not since and type(redis.pcall('HSET', sentinel, 'missed', whole(now()))) == 'number' then
+    redis.call('PEXPIRE', sentinel, whole(MARKER_TTL))
+  end
+  return not since or now() < since + LEASE / 2
+end
+
 return each_stream(1, function(sentinel, log, purpose)
   local s, subscribers = look(sentinel), ''
-  if purpose == 'info' then
+  if purpose == 'missed' then
+    return s.phase == 'unknown' and may_be_put_back(sentinel) and 'unreachable' or s.phase
+  elseif purpose == 'info' then
     local producer_gone = s.phase ~= 'pending' and (not s.owned or s.expired)
     local saved = tracks_saving(s) and producer_gone and (unsaved(s, s.phase) and '0' or '1') or ''
     return table.concat({s.phase, s.head, s.started, s.ended, s.producer, s.error, s.message, saved}, '\t')
