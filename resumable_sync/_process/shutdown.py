@@ -156,7 +156,8 @@ def _hook_exit() -> None:
         if _under_uwsgi.is_deaf:
             logger.warning(
                 "If uWSGI stops this worker during a request, its streams are neither finished nor saved."
-                " Import resumable_sync as the app loads, after anything that sets uwsgi.post_fork_hook."
+                " Import resumable_sync as the app loads: before anything that starts a thread, and after"
+                " anything that sets uwsgi.post_fork_hook."
             )
     elif subscribe := getattr(sys.modules.get("mod_wsgi"), "subscribe_shutdown", None):
         subscribe(lambda *_, **__: _finish(killed_in=_MOD_WSGI_TIME))

@@ -15,6 +15,7 @@ from typing import Any
 from . import runtime
 
 _DEFAULT_MERCY = 60
+_HUP_FROM_ANY_THREAD = (2, 0, 27)  # before this release, its handler crashes outside a request's thread
 _RESPONSE_TIME = 1  # for open responses to send their endings
 
 
@@ -50,7 +51,7 @@ class Stopper:
         if not server().worker_id():
             users_hook = getattr(server(), "post_fork_hook", None)
             server().post_fork_hook = partial(_call_both, self._listen, users_hook)
-        elif threading.current_thread() is threading.main_thread():
+        elif threading.enumerate() == [threading.current_thread()]:  # another would take the signals instead
             self._listen()
 
     def hook_exit(self) -> None:
@@ -65,8 +66,9 @@ class Stopper:
         if not self.is_deaf:
             return
         # SIGTERM is left alone: subprocesses inherit what is blocked, and must still be able to end.
-        # So is SIGHUP in a worker with one thread, where uWSGI's handler has to run in that thread.
-        signals = {signal.SIGINT, signal.SIGHUP} if server().cores > 1 else {signal.SIGINT}
+        signals = {signal.SIGINT}
+        if server().cores > 1 and server().version_info >= _HUP_FROM_ANY_THREAD:
+            signals.add(signal.SIGHUP)  # with one thread, uWSGI's handler has to run in that thread
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         runtime.current().spawn("signals", partial(self._wait_for, signals, threading.get_ident()))
         self._listening = True

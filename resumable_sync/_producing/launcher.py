@@ -86,7 +86,10 @@ class Launcher:
         """With `retry_for`, a shutdown leaves the stream pending for that long."""
         terms = Terms(append, options.on_end is not None, options.unwatched_timeout, retry_for=retry_for)
         # RECOVERED says that an earlier try has yet to save. It will do so, or its lease will run out.
+        deadline = time.monotonic() + self._services.options.lease + 2 * _SAVE_POLL
         while (producer := self._outbox.claim(keys, "deliver", terms)) is Phase.RECOVERED:
+            if time.monotonic() > deadline:  # it is alive, and its save may be waiting for the caller's locks
+                return self._store.status(keys).phase
             time.sleep(_SAVE_POLL)
         if isinstance(producer, Producer):
             return self._delivery(producer, options)

@@ -7,11 +7,11 @@ So three methods of its handler are wrapped.
 import asyncio
 import contextvars
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial, wraps
-from importlib import import_module
 from typing import Any
 
 from asgiref.sync import SyncToAsync, async_to_sync, iscoroutinefunction
@@ -29,6 +29,7 @@ from django.utils import timezone, translation
 from .body import KEPT_BYTES
 from .view import Gate, View, current_view
 
+_SESSIONS = "django.contrib.sessions.middleware"
 _KEEP_SESSION = "resumable_sync.keep_session"  # in the WSGI environ
 
 
@@ -103,23 +104,35 @@ _wrap_handler(BaseHandler)
 
 
 def keep_session(environ: Any) -> None:
-    if settings.configured and settings.SESSION_SAVE_EVERY_REQUEST:
+    if _SESSIONS in sys.modules:
         _wrap_session_middleware()
         environ[_KEEP_SESSION] = True
 
 
 @cache
 def _wrap_session_middleware() -> None:
-    middleware = import_module("django.contrib.sessions.middleware").SessionMiddleware
+    middleware = sys.modules[_SESSIONS].SessionMiddleware
     save = middleware.process_response
 
     @wraps(save)
     def process_response(self: Any, request: Any, response: Any, *args: Any, **kwargs: Any) -> Any:
-        if _KEEP_SESSION in request.META and hasattr(request, "session") and not request.session.modified:
+        if (
+            _KEEP_SESSION in request.META
+            and hasattr(request, "session")
+            and not _session_has_changed(request)
+        ):
             return response
         return save(self, request, response, *args, **kwargs)
 
     middleware.process_response = process_response
+
+
+def _session_has_changed(request: Any) -> bool:
+    """Setting a value again, as `set_expiry` for each request does, also counts as `modified`."""
+    session, key = request.session, request.COOKIES.get(settings.SESSION_COOKIE_NAME)
+    if not session.modified:
+        return False
+    return bool(session.session_key != key or dict(session.items()) != dict(type(session)(key).items()))
 
 
 def capture() -> "_Django | None":

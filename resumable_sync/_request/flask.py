@@ -112,12 +112,19 @@ def keep_session(environ: Any) -> None:
 def _unless_kept(save: Any) -> Any:
     @wraps(save)
     def save_session(*args: Any, **kwargs: Any) -> Any:
-        if has_request_context() and _KEEP_SESSION in request.environ and not session.modified:
+        if has_request_context() and _KEEP_SESSION in request.environ and not _session_has_changed():
             return None
         return save(*args, **kwargs)
 
     setattr(save_session, _KEEP_SESSION, True)
     return save_session
+
+
+def _session_has_changed() -> bool:
+    """Setting a value again, as apps do with `permanent` for each request, also counts as `modified`."""
+    return session.modified and dict(session) != dict(
+        current_app.session_interface.open_session(current_app, request) or {}
+    )
 
 
 def has_session_transaction() -> bool:

@@ -21,6 +21,7 @@ class View:
     def __init__(self, request: Any = None, *, over: bool = False) -> None:
         self.request = request  # Django's; Flask has a context variable of its own
         self.over = over
+        self.began = time.monotonic()
         self._on_success: list[Callable[[], object]] = []  # called before the sources begin
         self._gates: list[Gate] = []
         self._calls = 0

@@ -114,11 +114,18 @@ class Body:
         self._pull = partial(self._pull_after_replay, length)
 
     def _pull_after_replay(self, length: int, timeout: float | None) -> list[str] | None:
-        with suppress(StreamInterrupted):  # the next follower meets the same ending, or the new text
+        try:
             while (chunks := self._follower.pull(timeout)) and self._follower.state.offset <= length:
                 pass
             if chunks == [] or self._closed:
                 return chunks
+        except ProducerLost:
+            with suppress(StreamRestarted):
+                if self._recovered(lost=True):  # the next attempt may replace it too
+                    self.wait_for_replay(length)
+                    return []
+        except StreamInterrupted:
+            pass  # the next follower meets the same ending, or the new text
         self._follower.close()
         self._follow_again(Position())
         self._begin_text()

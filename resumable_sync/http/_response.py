@@ -4,6 +4,7 @@ import contextvars
 import logging
 import math
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +23,7 @@ from .._process import servers, shutdown
 from .._process.monitor import logger
 from .._producing.forms import Source, StreamOptionArguments, StreamOptions, check_source, discard
 from .._redis.keys import Keys
-from .._request.surroundings import keep_session
+from .._request.surroundings import keep_session, running_view
 from .._states import Phase, StreamState
 from . import _held
 from ._body import POLL_MILLISECONDS, Body, Settings
@@ -215,9 +216,12 @@ class _Exchange:
             body.close()
             return self._unavailable(start)
         page = follower.page
-        if page and page.replaying and not (self._encoder.can_start_over or start.resumes):
+        may_be_replaced = page and (page.replaying or (recovery and phase is Phase.LOST))
+        if page and may_be_replaced and not (self._encoder.can_start_over or start.resumes):
             body.wait_for_replay(page.length)
         time_limit = servers.time_for_response(self._environ, reconnects=self._reconnects)
+        if view := running_view():  # a server counts from the start of the request
+            time_limit -= time.monotonic() - view.began
         if poll or not _held.hold(body, limit, time_limit, engine.services):
             body.give_way()
             self._uncount()

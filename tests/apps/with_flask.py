@@ -34,6 +34,7 @@ def look_around():
 @app.route("/s/<stream_id>", methods=["GET", "POST"])
 def stream(stream_id):
     g.user, g.stream_id, g.of_the_view = "a user", stream_id, "the view's"
+    time.sleep(float(request.args.get("work", 0)))
     make = partial(steered.source, stream_id, look=look_around)
     sources = {
         None: lambda: None,

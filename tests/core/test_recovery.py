@@ -734,3 +734,23 @@ def test_a_client_that_cannot_start_over_is_sent_only_the_text_that_stays(connec
     assert [b"old" in next(body) + next(body) + next(body) for body in bodies] == [False, False]
     source.end(*map(sse, new))
     assert [shown(body) for body in bodies] == [words, words]
+
+
+def test_a_new_answer_under_an_old_id_never_gets_the_old_ones_text_back(connect, proxy, server, prefix):
+    context, endings = connect(), queue.Queue()
+    leave(context, "old")
+    context.recover("s", Feeder("longer", KeyError()))
+    wait_for_end(context)
+    connect(proxy.url, lease=600, retention=0.1).start("s", Feeder())
+    proxy.cut()
+    server.client.hset(f"{prefix}:{{s}}:state", "deadline", 1)
+    wait_until(lambda: context.recover("s", on_end=endings.put))
+    assert endings.get(timeout=10).text == ""
+
+
+def test_the_text_stays_held_back_while_one_lost_attempt_follows_another(connect):
+    def source():
+        return [sse("new")] if current_stream().attempt == 3 else current_stream().hand_over() or []
+
+    leave(context := connect(), sse("old"))
+    assert shown(respond(context, {}, "s", format="openai", recover=source).body) == ["new"]

@@ -169,6 +169,14 @@ def test_a_job_that_comes_again_at_once_makes_the_save_that_a_killed_try_left(ch
     )
 
 
+def test_a_duplicate_delivery_does_not_wait_for_ever_for_a_save_that_hangs(connect, stack):
+    stack.callback((over := threading.Event()).set)
+    saving, context = threading.Event(), connect(lease=1)
+    background(lambda: context.run("s", ["a"], on_end=lambda ending: saving.set() or over.wait()))
+    assert saving.wait(10)
+    assert background(lambda: context.run("s", never, on_end=lambda ending: never())).result(20) == "done"
+
+
 def test_a_duplicate_delivery_leaves_the_save_to_a_try_that_is_alive(connect):
     saving, go, context = threading.Event(), threading.Event(), connect()
     first = background(lambda: context.run("s", ["a"], on_end=lambda ending: saving.set() or go.wait()))

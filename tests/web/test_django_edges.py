@@ -163,6 +163,7 @@ def test_a_response_writes_the_session_back_only_if_that_has_changed(child):
     settings.SESSION_SAVE_EVERY_REQUEST = True
 
     def view(request, name):
+        request.session.set_expiry(600)
         if name in ("login", "changing"):
             request.session["user"] = name
         return HttpResponse() if name in ("login", "page") else stream_response(request, "s", ["a"])

@@ -462,6 +462,7 @@ def test_a_response_writes_the_session_back_only_if_that_has_changed(app, contex
 
     @app.get("/follow")
     def follow():
+        session.permanent = True  # which it is already
         if changes == "in the view":
             session["seen"] = True
         return app.streams.response("s")
@@ -469,7 +470,9 @@ def test_a_response_writes_the_session_back_only_if_that_has_changed(app, contex
     app.secret_key, app.session_interface, saves = "test", Counting(), []
     app.get("/login", endpoint="login")(lambda: setattr(session, "permanent", True) or "")
     app.get("/page")(lambda: "")
-    app.after_request(lambda response: (changes == "afterwards" and session.update(late=1)) or response)
+    app.after_request(
+        lambda response: (changes == "afterwards" and session.update(late=request.path)) or response
+    )
     context.run("s", ["a"])
     client = app.test_client()
     cookies = ["Set-Cookie" in client.get(path).headers for path in ("/login", "/follow", "/page")]

@@ -336,3 +336,11 @@ def test_a_client_that_was_told_lost_hears_of_another_ending_of_the_same_text(co
     wait_until(lambda: context.has_existing_stream("s") == then)
     [last] = ask(context, last_id)
     assert ((last.event, last.data), ask(context, last.id)) == (end(then), 204)
+
+
+def test_a_poller_is_not_told_cancelled_for_an_answer_that_was_deleted_once_it_was_done(connect):
+    context = connect()
+    with context.writer("s"):
+        last_id = ask(context)[-1].id
+    context.delete("s")
+    assert ask(context, last_id) == 404

@@ -197,10 +197,10 @@ def test_a_deploy_gives_up_no_short_answer_on_a_guess_at_its_save(server, contex
 
 
 def test_a_client_that_cannot_reconnect_is_let_go_before_harakiri_kills_its_worker(server, source):
-    with site(server, "with_flask", "uwsgi", "--harakiri", "4") as web:
+    with site(server, "with_flask", "uwsgi", "--harakiri", "5") as web:
         web.headers["Connection"] = "close"
         worker = web.get("/worker").text
-        assert "unavailable" in web.post(f"/s/{source.id}?start=plain&format=openai").text
+        assert "unavailable" in web.post(f"/s/{source.id}?start=plain&format=openai&work=3").text
         source.send("a", None)
         assert (pairs(web.get(f"/s/{source.id}"))[-1], web.get("/worker").text) == (end("done"), worker)
 

@@ -245,3 +245,10 @@ def test_streams_run_on_in_a_program_that_goes_on_after_ctrl_c_has_ended_uvicorn
         say(list(context.resumable_stream("s", lambda: [str(current_stream().draining)])))
     """
     assert child(UVICORN_STAND_IN + code).hear() == ["False"]
+
+
+def test_uwsgi_warns_if_a_thread_was_there_before_the_library(server):
+    thread_first = ["--lazy-apps", "--import", "apps.starts_a_thread"]
+    with site(server, "with_flask", "uwsgi", *thread_first) as web:
+        web.get("/s/unknown")
+        assert "before anything that starts a thread" in web.log()

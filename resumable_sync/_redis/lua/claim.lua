@@ -76,7 +76,8 @@ end
 -- Returns the stream as it then is. The owner changes too: it may be only paused, and must store no more.
 local function put_back(sentinel, log, s, life)
   local entries = s.expired and s.phase == 'lost' and longer_text_aside(log, s.head)
-  if not entries then
+  -- While a claim can be undone, the log may still be that of an earlier answer with this id.
+  if not entries or redis.call('HMGET', sentinel, 'previous')[1] ~= '' then
     return s
   end
   redis.call('HSET', sentinel, 'life', life, 'of', life, 'head', entries[#entries][2][4], 'kept', '',

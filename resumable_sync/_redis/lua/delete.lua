@@ -15,6 +15,9 @@ end
 local had_text = s.head ~= EMPTY or s.owned or s.state == 'lost'
 local queued = s.state == 'pending' or s.queued ~= '' -- its task is still to come
 erase(sentinel, log, had_text and '1' or s.replaced, (s.owned or queued) and s.owner or '')
+if s.phase == 'done' or s.phase == 'failed' then -- so that no reader is told that it was cancelled
+  redis.call('HSET', sentinel, 'had_ended', '1')
+end
 tell_owner(s, 'deleted')
 tell_readers(log, s, 'deleted')
 return reply({})

@@ -18,6 +18,9 @@ end
 return each_stream(1, function(sentinel, log, purpose)
   local s, subscribers = look(sentinel), ''
   if purpose == 'missed' then
+    if s.phase == 'deleted' and redis.call('HMGET', sentinel, 'had_ended')[1] then
+      return 'unknown'
+    end
     return s.phase == 'unknown' and may_be_put_back(sentinel) and 'unreachable' or s.phase
   elseif purpose == 'info' then
     local producer_gone = s.phase ~= 'pending' and (not s.owned or s.expired)
