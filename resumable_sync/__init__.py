@@ -3,6 +3,7 @@
 from ._context import ResumableStreamContext
 from ._errors import (
     BackendUnavailable,
+    LaneBusy,
     LimitExceeded,
     ProducerLost,
     PublicError,
@@ -38,6 +39,7 @@ __all__ = [
     "BackendUnavailable",
     "CurrentStream",
     "Ending",
+    "LaneBusy",
     "LimitExceeded",
     "ProducerLost",
     "PublicError",

@@ -17,8 +17,10 @@ from ._producing.writer import StreamWriter
 from ._redis.backends import Backend
 from ._redis.custom import Publisher, Subscriber
 from ._redis.operations import StreamInfo
-from ._request.surroundings import note_listing, note_poll, watch_frameworks
+from ._request.surroundings import Surroundings, note_listing, note_poll, watch_frameworks
 from ._states import StreamState
+
+_RETRY_TIMEOUT = 3600  # for which readers wait for the next try of `run`
 
 
 class ResumableStreamContext:
@@ -89,7 +91,8 @@ class ResumableStreamContext:
         The source's exception is raised again; with `will_retry` the stream then goes back to `PENDING`.
         """
         engine, options = engine_of(self), StreamOptions.parse(stream_options)
-        return engine.run(engine.keys(stream_id), make_stream, options, append=append, will_retry=will_retry)
+        keys, retry_for = engine.keys(stream_id), _RETRY_TIMEOUT if will_retry else 0
+        return engine.run(keys, make_stream, options, Surroundings(), append=append, retry_for=retry_for)
 
     def create_new_resumable_stream(
         self, stream_id: StreamId, make_stream: Source, **stream_options: Unpack[StreamOptionArguments]

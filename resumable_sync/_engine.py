@@ -20,6 +20,7 @@ from ._errors import (
     StreamRestarted,
 )
 from ._errors import ResumableStreamError as Error
+from ._feed import Feed
 from ._following import stored
 from ._following.feeds import Feeds
 from ._following.follower import Follower
@@ -38,14 +39,13 @@ from ._producing.writer import StreamWriter
 from ._redis.backends import Backend
 from ._redis.keys import Keys, stream_keys
 from ._redis.operations import Operations
-from ._redis.store import ClaimMode, Store, new_token
+from ._redis.store import ClaimMode, Page, Store, new_token
 from ._request.surroundings import Surroundings, after_transactions, in_transaction, wait_for_withdrawal
 from ._states import Phase, StreamState
 
 _CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`
 _LOCKED_WAIT = 2  # for `on_end`, in a transaction; the rest of the wait comes after the commit
 _PAST_ANY_END = 2**52
-_RETRY_TIMEOUT = 3600  # for which readers wait for the next try of `run`
 
 
 class Engine:
@@ -78,6 +78,10 @@ class Engine:
                 start = stored.start_of_last_lines(self._feeds, keys, last_lines)
                 return Follower(self._feeds, keys, start, poll=poll)
         return Follower(self._feeds, keys, position, poll=poll)
+
+    def follow_text(self, feed: Feed, page: Page, position: Position) -> Follower:
+        """Read a text that is at hand, as if Redis had answered with this page."""
+        return Follower(self._feeds, feed.keys, position, feed, page=page)
 
     def snapshot(self, keys: Keys, position: Position, last_lines: int | None) -> stored.Snapshot:
         return stored.snapshot(self._feeds, keys, position, last_lines)
@@ -158,18 +162,25 @@ class Engine:
         return recovered
 
     def run(
-        self, keys: Keys, source: Source, options: StreamOptions, *, append: bool, will_retry: bool
+        self,
+        keys: Keys,
+        source: Source,
+        options: StreamOptions,
+        surroundings: Surroundings,
+        *,
+        append: bool,
+        retry_for: float,
     ) -> StreamState:
+        """If its queue will try again, readers wait `retry_for` seconds for that."""
         check_source(source)
-        retry_for = _RETRY_TIMEOUT if will_retry else 0
-        delivery = self.launcher.deliver(keys, options, append=append, retry_for=retry_for)
+        delivery = self.launcher.deliver(keys, options, surroundings, append=append, retry_for=retry_for)
         if isinstance(delivery, Phase):
             discard(source)
             return delivery.state or StreamState.CANCELLED  # None: deleted
         try:
             delivery.drain(source)
         except BaseException as error:
-            delivery.finish(End(Phase.PENDING, None, retry_for) if will_retry else End(Phase.FAILED, error))
+            delivery.finish(End(Phase.PENDING, None, retry_for) if retry_for else End(Phase.FAILED, error))
             raise
         if (phase := delivery.finish(End(Phase.DONE))) in (Phase.LOST, Phase.PENDING):
             raise ProducerLost(keys.stream_id, "its context was closed")

@@ -48,9 +48,20 @@ class StreamSuperseded(ResumableStreamError):
 
 
 class LimitExceeded(ResumableStreamError):
-    """`max_producers`, `max_stream_size` or `idle_timeout` was passed."""
+    """`max_producers`, `max_stream_size`, `idle_timeout` or an owner's `limit` was passed."""
 
     _summary = "passed a limit"
+
+
+class LaneBusy(ResumableStreamError):
+    """An unfinished row has this lane. `row` is that one, or None if this transaction cannot see it."""
+
+    def __init__(self, stream_id: str, detail: str = "", row: Any = None) -> None:
+        super().__init__(stream_id, detail)
+        self.row = row
+
+    def __str__(self) -> str:
+        return "another answer in this lane is unfinished"
 
 
 class BackendUnavailable(ResumableStreamError):

@@ -71,6 +71,15 @@ class Feed:
         self.awaited = False  # a reader has looked since the last wake-up was arranged
         self.woken_at = 0.0
 
+    @classmethod
+    def of_text(cls, keys: Keys, life: str, text: str) -> "Feed":
+        feed = cls(keys, life)
+        for start in range(0, len(text), BATCH_CHARACTERS):
+            feed.tail = [text[start : start + BATCH_CHARACTERS]]
+            feed.segments = (*feed.segments, (start, feed.tail))
+        feed.end = len(text)
+        return feed
+
     @property
     def oldest(self) -> int:
         """Where the text in memory starts. What lies before is left to the log."""

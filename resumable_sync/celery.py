@@ -15,6 +15,7 @@ from ._options import Seconds, seconds
 from ._producing.delivery import Delivery
 from ._producing.forms import StreamOptionArguments, StreamOptions
 from ._producing.life import End
+from ._request.surroundings import Surroundings
 from ._states import Phase
 from ._tasks import reservations
 from ._tasks.reservations import comes_again, reservation_time
@@ -82,7 +83,7 @@ class _Attempt:
         task, engine = self.task, engine_of(self.task.stream_context())
         task.request.stream_reached = True
         delivery = engine.launcher.deliver(
-            engine.keys(task.request.id), task.stream_options, append=task.stream_append
+            engine.keys(task.request.id), task.stream_options, Surroundings(), append=task.stream_append
         )
         if isinstance(delivery, Phase):
             self._give_way(delivery)

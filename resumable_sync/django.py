@@ -1,30 +1,40 @@
 """Resumable streams as Django responses."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+import itertools
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.signals import setting_changed
-from django.db import connections
+from django.db import connections, transaction
+from django.db.models import Manager, QuerySet
 from django.dispatch import receiver
 from django.http import (
+    Http404,
     HttpRequest,
     HttpResponse,
     HttpResponseBase,
     StreamingHttpResponse,
 )
+from django.urls import include, path
+from django.views.decorators.http import require_POST, require_safe
 
 from ._context import ResumableStreamContext
 from ._options import StreamId, settings_to_arguments
 from ._producing.forms import Source
-from ._request import django  # noqa: F401 (it wraps the handler)
+from ._request.django import release_connections
+from ._request.surroundings import keep_session
+from ._rows import routes
+from ._rows.django import DjangoTable, route_name
 from .http._body import Body
-from .http._response import ResponseArguments, respond
+from .http._response import ResponseArguments, StreamResponse, respond
 
-__all__ = ["get_context", "stream_response"]
+__all__ = ["get_context", "stream_response", "stream_urls"]
+
+Rows = Callable[[HttpRequest], Any]  # gives a queryset
 
 _SETTING = "RESUMABLE_SYNC"
 _contexts: dict[str, ResumableStreamContext] = {}
@@ -59,21 +69,63 @@ def stream_response(
     The arguments are those of `resumable_sync.http.respond`. Trouble with a stream or Redis becomes
     a status. A wrong argument raises `TypeError` or `ValueError`.
     """
-    answer = respond(get_context(), request.META, stream_id, make_stream, **arguments)
+    return as_response(request, respond(get_context(), request.META, stream_id, make_stream, **arguments))
+
+
+def stream_urls(model: Any, visible: Rows, stoppable: Rows | None = None) -> Any:
+    """A `StreamedModel`'s routes, for `path("streams/", ...)`: its list, follow and Stop.
+
+    `visible` and `stoppable` map a request to a queryset of the rows that it may read and stop. Any other
+    row gets a 404. `stoppable` is `visible` by default.
+    """
+    routes.check_arguments(model, visible, stoppable)
+
+    def on_primary(rows: Rows, request: HttpRequest) -> Any:
+        if not isinstance(found := rows(request), QuerySet | Manager):
+            raise TypeError(f"visible and stoppable must return a queryset, not {type(found).__name__}")
+        return found.using(found.select_for_update().db).order_by()  # that is where its writes would go
+
+    def find(rows: Rows, request: HttpRequest, stream_id: str) -> tuple[DjangoTable, Any]:
+        queryset = on_primary(rows, request).prefetch_related(None).defer("stream_text")
+        if not (found := routes.could_be_an_id(stream_id) and queryset.filter(stream_id=stream_id)[:1]):
+            raise Http404("There is no such stream.")
+        return DjangoTable(get_context, type(found[0]), queryset.db), found[0]
+
+    @require_safe
+    def listing(request: HttpRequest, **_: object) -> HttpResponseBase:
+        keep_session(request.META)
+        recent = on_primary(visible, request).filter(stream_ended_at__gte=routes.listed_since())
+        found = recent.prefetch_related(None).values_list("pk", "stream_state", "stream_id")
+        return as_response(request, routes.listing(request.path, found))
+
+    @require_safe
+    def follow(request: HttpRequest, stream_id: str, **_: object) -> HttpResponseBase:
+        keep_session(request.META)
+        return as_response(request, routes.follow(*find(visible, request, stream_id), request.META))
+
+    @require_POST
+    def stop(request: HttpRequest, stream_id: str, **_: object) -> HttpResponseBase:
+        return as_response(request, routes.stop(*find(stoppable or visible, request, stream_id)))
+
+    patterns = [
+        path("", listing),
+        path("<stream_id>", follow, name=route_name(model)),
+        path("<stream_id>/stop", stop),
+    ]
+    for pattern, alias in itertools.product(patterns, connections):
+        # Stop waits for another connection's save, and a poll needs no transaction.
+        pattern.callback = transaction.non_atomic_requests(alias)(pattern.callback)
+    return include(patterns)
+
+
+def as_response(request: HttpRequest, answer: StreamResponse) -> HttpResponseBase:
     body = answer.body
     if not isinstance(body, Body):
         return HttpResponse(body, status=answer.status, headers=answer.headers)
 
-    body.on_handover.append(_release_connections)
+    body.on_handover.append(release_connections)
     content = _AsyncBody(body) if hasattr(request, "scope") else body
     return StreamingHttpResponse(content, status=answer.status, headers=answer.headers)
-
-
-def _release_connections() -> None:
-    """Django would close them when the response ends, which may be an hour away."""
-    for connection in connections.all(initialized_only=True):
-        if not connection.in_atomic_block:  # a TestCase's, which must stay
-            connection.close()
 
 
 class _AsyncBody:

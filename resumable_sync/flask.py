@@ -1,6 +1,7 @@
 """Resumable streams as Flask responses."""
 
-from typing import Unpack
+from collections.abc import Callable
+from typing import Any, Unpack
 
 from flask import Blueprint, Flask, Response, current_app, has_app_context, request
 
@@ -8,6 +9,7 @@ from ._context import ResumableStreamContext
 from ._options import StreamId, settings_to_arguments
 from ._producing.forms import Source
 from ._request import flask  # noqa: F401 (it wraps Flask's methods)
+from ._rows.routes import check_arguments
 from .http._response import ResponseArguments, respond
 
 __all__ = ["ResumableStreams"]
@@ -19,12 +21,16 @@ _STATIC = Blueprint(_NAME, __name__, static_folder=f"static/{_NAME}", static_url
 class ResumableStreams:
     """The extension. It reads `RESUMABLE_SYNC_URL` and `RESUMABLE_SYNC_<OPTION>` from `app.config`."""
 
-    def __init__(self, app: Flask | None = None) -> None:
+    def __init__(self, app: Flask | None = None, *, session: Any = None) -> None:
+        """`session` is a `scoped_session`, such as `db.session`, for models with `StreamedMixin`."""
         self._apps: list[Flask] = []
+        self._session = session
+        self._site: Any = None  # of the last app set up
+        self._routes: list[tuple[Any, ...]] = []
         if app is not None:
             self.init_app(app)
 
-    def init_app(self, app: Flask) -> None:
+    def init_app(self, app: Flask, *, session: Any = None) -> None:
         """Make the app's context, without any I/O. A wrong setting raises `TypeError` or `ValueError`."""
         if "RESUMABLE_SYNC" in app.config:
             raise ValueError("app.config['RESUMABLE_SYNC'] is not read: set RESUMABLE_SYNC_URL and the like")
@@ -33,6 +39,29 @@ class ResumableStreams:
         self._apps[:] = [app]
         if _NAME not in app.blueprints:
             app.register_blueprint(_STATIC)
+        if (session := self._session if session is None else session) is not None:
+            from ._rows.site import Site  # which needs SQLAlchemy
+
+            self._site = Site(app, app.extensions[_NAME], session)
+            for route in self._routes:
+                self._site.add_routes(*route)
+
+    def add_routes(
+        self, prefix: str, model: type, visible: Callable[[], Any], stoppable: Callable[[], Any] | None = None
+    ) -> None:
+        """Serve a `StreamedMixin` model's list, follow and Stop under `prefix`, such as `"/streams/"`.
+
+        `visible` and `stoppable` return a `select` of the rows that this request may read and stop. Any other
+        row gets a 404. `stoppable` is `visible` by default.
+        """
+        check_arguments(model, visible, stoppable)
+        route = prefix, model, visible, stoppable or visible
+        if self._site:
+            self._site.add_routes(*route)
+        elif self._apps:
+            raise RuntimeError("add_routes needs ResumableStreams(app, session=db.session)")
+        else:  # for each app that a factory makes
+            self._routes.append(route)
 
     @property
     def context(self) -> ResumableStreamContext:

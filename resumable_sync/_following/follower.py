@@ -28,14 +28,21 @@ class Follower:
     """For one thread at a time, though any may `close` it. Making one raises the lookup errors."""
 
     def __init__(
-        self, feeds: Feeds, keys: Keys, position: Position, feed: Feed | None = None, *, poll: bool = False
+        self,
+        feeds: Feeds,
+        keys: Keys,
+        position: Position,
+        feed: Feed | None = None,
+        *,
+        page: Page | None = None,
+        poll: bool = False,
     ) -> None:
         self.is_open = False
         self._subscribes = not poll
         self._last_offset = math.inf  # at which to stop, if it is not to wait for more
         self.keys = keys
         self.state = ReaderState(keys.stream_id, position)
-        self.page: Page | None = None  # what Redis said at the start, unless `feed` was given
+        self.page = page  # what Redis said at the start; None for a producer's first reader
         self._feeds = feeds
         self._pacer = feeds.services.pacer
         self._runtime = feeds.services.runtime
@@ -44,6 +51,8 @@ class Follower:
         self._look_at = 0.0  # if not 0, new text does not wake it before then
         self.has_ended = False
         if feed:
+            if page:
+                self.state.attach(page)
             feed.wakeups.add(self._wakeup)
             self.state.use(feed)
         else:

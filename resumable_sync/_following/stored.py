@@ -32,9 +32,10 @@ class _Replaced(Exception):
 class _Text:
     """One life's text, as long as it was when this was made. For one thread."""
 
-    def __init__(self, feeds: Feeds, keys: Keys) -> None:
+    def __init__(self, feeds: Feeds, keys: Keys, start: Position = _PAST_ANY_END) -> None:
+        """The first page of text from `start` on comes with the look-up."""
         note_poll(keys.sentinel)
-        self.page = page = feeds.look_up(keys, _PAST_ANY_END)
+        self.page = page = feeds.look_up(keys, start)
         ReaderState(keys.stream_id, Position()).attach(page)  # for its lookup errors
         self._keys, self._store = keys, feeds.store
         producer = feeds.local_producer(keys.stream_id)
@@ -97,7 +98,7 @@ def start_of_last_lines(feeds: Feeds, keys: Keys, count: int) -> Position:
 def snapshot(feeds: Feeds, keys: Keys, position: Position, last_lines: int | None) -> Snapshot:
     while True:
         with suppress(_Replaced):
-            text = _Text(feeds, keys)
+            text = _Text(feeds, keys, position if last_lines is None else _PAST_ANY_END)
             start = position if last_lines is None else text.start_of_last_lines(last_lines)
             found, end = text.read(start, text.length)
             assert text.state

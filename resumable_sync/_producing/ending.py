@@ -18,7 +18,7 @@ class Ending:
     """How a stream ended, for `on_end`. `error` is the exception of a failed one, and else None.
 
     `attempt` counts from 1. Of two endings of a stream, keep the one with the higher attempt, and at the
-    same attempt the one that is not `LOST`.
+    same attempt the one that is not `LOST`. `text_id` names the text, as cursors do.
     """
 
     stream_id: str
@@ -26,6 +26,8 @@ class Ending:
     error: BaseException | None
     attempt: int
     _segments: list[Chunks] = field(repr=False)  # logs hold no stream text
+    text_id: str = ""
+    _replaced: bool = field(default=False, repr=False)  # the stream has had another text
 
     @cached_property
     def chunks(self) -> list[str]:
@@ -51,6 +53,8 @@ def call_on_end(on_end: Callable[[Ending], object], producer: Producer, surround
             life.end.cause,
             producer.claim.attempt,
             segments,
+            producer.feed.life,
+            producer.feed.replaced,
         )
         name = f"on_end of stream {ending.stream_id!r}"
         saved = ending.state if surroundings.call(name, partial(call_as, None, on_end, ending)) else None

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
-from .._errors import LimitExceeded, PublicError
+from .._errors import BackendUnavailable, LimitExceeded, PublicError
 from .._process import shutdown
 from .._process.monitor import Observer, Report, logger
 from .._process.services import Services
@@ -80,8 +81,33 @@ class Launcher:
         self._announce(producer)
         return producer
 
+    def unless_view_succeeds(
+        self, keys: Keys, surroundings: Surroundings, undo: Callable[[], object]
+    ) -> None:
+        """As `start` does for a claim, undo a reservation whose view or transaction fails."""
+
+        def watch() -> None:
+            if not surroundings.run(lambda: None):
+                surroundings.note_refused(self._services.options.lease)
+                with suppress(BackendUnavailable):  # the reservation then runs out
+                    undo()
+                surroundings.note_withdrawn()
+
+        surroundings.wait_for_view(self._services.runtime, keys.sentinel)
+        self._services.user_threads.spawn_soon(watch)
+
+    def submit_save(self, call: Callable[[], object]) -> None:
+        """Have `call` take its turn with the calls of `on_end`."""
+        self._outbox.saves.submit(call)
+
     def deliver(
-        self, keys: Keys, options: StreamOptions, *, append: bool, retry_for: float = 0
+        self,
+        keys: Keys,
+        options: StreamOptions,
+        surroundings: Surroundings,
+        *,
+        append: bool,
+        retry_for: float = 0,
     ) -> Delivery | Phase:
         """With `retry_for`, a shutdown leaves the stream pending for that long."""
         terms = Terms(append, options.on_end is not None, options.unwatched_timeout, retry_for=retry_for)
@@ -92,11 +118,11 @@ class Launcher:
                 return self._store.status(keys).phase
             time.sleep(_SAVE_POLL)
         if isinstance(producer, Producer):
-            return self._delivery(producer, options)
+            return self._delivery(producer, options, surroundings)
         if options.on_end:  # an earlier try may have ended without its save
             saver = self._outbox.claim(keys, "save", Terms(has_on_end=True))
             if isinstance(saver, Producer):
-                self._delivery(saver, options).finish(_stored_end(saver.claim))
+                self._delivery(saver, options, surroundings).finish(_stored_end(saver.claim))
         return producer
 
     def writer(self, keys: Keys, mode: ClaimMode, *, append: bool) -> StreamWriter | Phase:
@@ -108,9 +134,9 @@ class Launcher:
         self._announce(producer)
         return writer
 
-    def _delivery(self, producer: Producer, options: StreamOptions) -> Delivery:
+    def _delivery(self, producer: Producer, options: StreamOptions, surroundings: Surroundings) -> Delivery:
         waits = options.on_end is not None and in_transaction()
-        attempt = self._attempt(producer, options, Surroundings(), replays=False, in_transaction=waits)
+        attempt = self._attempt(producer, options, surroundings, replays=False, in_transaction=waits)
         self._announce(producer)
         return Delivery(attempt, self._services.options.lease, in_transaction=waits)
 
@@ -132,7 +158,7 @@ class Launcher:
             save = PendingSave(self._services, submit, in_transaction=in_transaction)
             producer.call_on(SAVE, save.note_ending)
         # A task's log can be long, so it is read only if the source asks for it.
-        read_log = partial(self._store.read_chunks, producer.keys, producer.claim)
+        read_log = partial(self._store.read_chunks, producer.keys, producer.feed.life, producer.feed.end)
         stored = "".join(producer.feed.chunks()) if replays else ""
         read_earlier = (lambda: stored) if replays else lambda: "".join(read_log())
         stream = CurrentStream(self._services, producer, surroundings, read_earlier)
@@ -147,6 +173,7 @@ class Launcher:
         else:
             ran = surroundings.run(lambda: attempt.drain_and_end(source))
         if not ran:
+            surroundings.note_refused(self._services.options.lease)
             self._outbox.withdraw(producer)
             surroundings.note_withdrawn()
         if claim.ending or not ran:

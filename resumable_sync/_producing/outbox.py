@@ -13,7 +13,7 @@ from .._process.services import Services
 from .._redis import batches
 from .._redis.keys import Keys, inbox_channel
 from .._redis.listener import Listener
-from .._redis.store import ClaimMode, Store, Terms, new_token
+from .._redis.store import ClaimMode, Store, Terms, new_token, offsets
 from .._states import Phase
 from .life import SETTLE, Event, Saving, Sealing
 from .local import Backlogs
@@ -76,7 +76,7 @@ class Outbox:
             if isinstance(claim, Phase):
                 return claim
             needs_text = mode == "recover" or terms.has_on_end
-            earlier = self._store.read_chunks(keys, claim) if needs_text else []
+            earlier = self._store.read_chunks(keys, claim.life, offsets(claim.head)[0]) if needs_text else []
             producer = Producer(services, self._store.client, self._backlogs, keys, claim, earlier)
             producer.call_on(SETTLE, partial(self._remove, owner))
             with self._lock:

@@ -90,6 +90,7 @@ class Status(NamedTuple):
     unsubscribed: bool = False  # the server that answered has no subscriber for it
     unsaved: bool = False  # it has an `on_end` that has not returned
     stalled: bool = False  # Redis is refusing the producer's writes
+    lost_for: float = 0  # the seconds since it was lost; infinite if it was a reservation that ran out
 
 
 class Page(NamedTuple):
@@ -197,15 +198,15 @@ class Store:
         claim = Claim(token, life, replaced == "1", listeners != "0", head.encode(), terms, place, tries)
         return claim._replace(ending=Phase(ending), message=public_message(message)) if ending else claim
 
-    def read_chunks(self, keys: Keys, claim: Claim) -> list[str]:
-        """The text that a claim has kept. Raises `StreamCancelled` or `StreamSuperseded` if that is void."""
-        chunks, offset, length = list[str](), 0, offsets(claim.head)[0]
+    def read_chunks(self, keys: Keys, life: str, length: int) -> list[str]:
+        """The start of that life's text. Raises `StreamCancelled` or `StreamSuperseded` if it has gone."""
+        chunks, offset = list[str](), 0
         parts: list[str] = []  # of a long chunk
         while offset < length:
             before, page = offset, self.read(keys, offset)
             if page.phase is Phase.DELETED:
                 raise StreamCancelled(keys.stream_id, "it was deleted")
-            if page.life != claim.life and page.phase is not Phase.UNKNOWN:
+            if page.life != life and page.phase is not Phase.UNKNOWN:
                 raise StreamSuperseded(keys.stream_id)
             for _, start, end, kind, body in map(batches.parse, page.batches):
                 if start == offset < length:
@@ -230,9 +231,14 @@ class Store:
     def status(self, keys: Keys) -> Status:
         return _status(self.call(scripts.STATUS, keys, b"look"))
 
-    def missed(self, keys: Keys) -> Phase:
-        """For a reader that cannot find its stream again. UNREACHABLE says that it may yet be put back."""
-        return Phase(self.call(scripts.STATUS, keys, b"missed").decode())
+    def statuses(self, streams: list[Keys]) -> list[Status | None]:
+        """None for a stream whose keys this release cannot read."""
+        answers = self.call_each(scripts.STATUS, streams, b"look")
+        return [None if answer.startswith(b"!") else _status(answer) for answer in answers]
+
+    def missed(self, keys: Keys, patience: float) -> Phase:
+        """For a stream that should exist. UNREACHABLE until it has been unknown for `patience` seconds."""
+        return Phase(self.call(scripts.STATUS, keys, milliseconds(patience)).decode())
 
     def follow(self, keys: Keys, done: Callable[[Status | Unavailable], object]) -> None:
         """Pass the stream's status to `done`, on a sender's thread. Its producer learns of a follower."""
@@ -252,6 +258,9 @@ class Store:
 
     def delete(self, keys: Keys) -> None:
         self.call(scripts.DELETE, keys, b"")
+
+    def delete_soon(self, keys: Keys) -> None:
+        self.client.submit(Request(scripts.DELETE, keys, (b"",), lambda answer: None))
 
     def call(self, script: Script, keys: Keys, *args: bytes) -> Any:
         answer = self._wait_for(*self._submit(script, keys, args), time.monotonic())
@@ -300,7 +309,7 @@ class Store:
 
 
 def _status(answer: bytes) -> Status:
-    phase, life, head, nobody, watch, unsaved, stalled, message = answer.split(b" ", 7)
+    phase, life, head, nobody, watch, unsaved, stalled, lost_for, message = answer.split(b" ", 8)
     return Status(
         Phase(phase.decode()),
         life.decode(),
@@ -310,4 +319,5 @@ def _status(answer: bytes) -> Status:
         bool(nobody),
         bool(unsaved),
         bool(stalled),
+        float(lost_for or 0) / 1000,
     )

@@ -135,23 +135,32 @@ def _session_has_changed(request: Any) -> bool:
     return bool(session.session_key != key or dict(session.items()) != dict(type(session)(key).items()))
 
 
-def capture() -> "_Django | None":
-    return _Django() if apps.ready else None
+def release_connections() -> None:
+    """Before a long wait. Django would close them only when the request or the source ends."""
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:
+            connection.close()
+
+
+def capture(*, with_request: bool = True) -> "_Django | None":
+    return _Django(with_request) if apps.ready else None
 
 
 class _Django:
-    def __init__(self) -> None:
+    def __init__(self, with_request: bool) -> None:
         # Django keeps these for each thread, so a copy of the context variables does not carry them.
-        self._language, self._zone = translation.get_language(), timezone.get_current_timezone()
+        self._language = translation.get_language() if with_request else settings.LANGUAGE_CODE
+        self._zone = timezone.get_current_timezone() if with_request else None
         self._urlconf, self._prefix = get_urlconf(), get_script_prefix()
+        self._reports_anyway = not with_request
         opened: Any = connections.all(initialized_only=True)
         self._tenants = [  # django-tenants keeps the tenant on the connection
             (each.alias, each.tenant, each.include_public_schema)
             for each in opened
             if hasattr(each, "set_tenant")
         ]
-        self._in_transaction = [each for each in opened if each.in_atomic_block]
-        self.request = (view := current_view.get()) and view.request
+        self._in_transaction = [each for each in opened if each.in_atomic_block and with_request]
+        self.request = view.request if with_request and (view := current_view.get()) else None
         # Cache the body for the source. If it is consumed, too large or unreadable, go on without it.
         with suppress(RawPostDataException, RequestDataTooBig, UnreadablePostError, ValueError):
             if self.request and int(self.request.META.get("CONTENT_LENGTH") or 0) <= KEPT_BYTES:
@@ -193,7 +202,7 @@ class _Django:
         return True
 
     def report(self, error: Exception) -> None:
-        if self.request:
+        if self.request or self._reports_anyway:
             got_request_exception.send(sender=None, request=self.request)
 
 

@@ -1,7 +1,7 @@
 """Under Flask: where a request begins and ends, and what a source takes from it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
@@ -133,19 +133,23 @@ def has_session_transaction() -> bool:
 
 
 def capture(view: View | None) -> "_Flask | None":
-    return _Flask(view) if has_app_context() else None
+    if not has_app_context():
+        return None
+    if view and has_request_context():
+        _keep_body()
+    # From Flask 3.2 the request is part of the app context, and only a copy of that keeps it.
+    return _Flask(app_ctx.app, getattr(app_ctx, "copy", app_ctx.app.app_context), app_ctx.g)
+
+
+def capture_app(app: Flask) -> "_Flask":
+    return _Flask(app, app.app_context, app.app_ctx_globals_class())
 
 
 class _Flask:
-    def __init__(self, view: View | None) -> None:
-        self._app = app_ctx.app
-        # From Flask 3.2 the request is part of the app context, and only a copy of that keeps it.
-        self._new_context = getattr(app_ctx, "copy", self._app.app_context)
-        self._callers_g = app_ctx.g
+    def __init__(self, app: Flask, new_context: Callable[[], Any], g: object) -> None:
+        self._app, self._new_context, self._callers_g = app, new_context, g
         # The view may still run beside the source, and its teardown will close what can be closed.
-        self._g = _shareable(self._callers_g, unless_it_has=("close", "rollback"))
-        if view and has_request_context():
-            _keep_body()
+        self._g = _shareable(g, unless_it_has=("close", "rollback"))
 
     def copy_g_again(self) -> None:
         """The teardown has removed what it closes, so copy all that is left except database sessions."""

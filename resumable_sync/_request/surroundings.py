@@ -1,13 +1,14 @@
 """What a source takes along from the code that started it. Every way to start a source comes through here."""
 
 import contextvars
+import copy
 import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 from .._process.monitor import logger
 from .._process.runtime import Runtime
@@ -16,6 +17,7 @@ from .view import Gate, View, current_view, unopened_gates
 _FRAMEWORKS = {"flask": "flask.app", "django": "django.db.transaction"}
 
 Scope = Callable[[], AbstractContextManager[object]]
+WatchCommit = Callable[[Callable[[], object], Callable[[], object]], None]  # calls one back: commit, rollback
 
 
 def framework(name: str) -> Any:
@@ -88,17 +90,31 @@ def keep_session(environ: Any) -> None:
 class Surroundings:
     """The caller's context variables and framework state. Made by the caller, and used from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, frameworks: tuple[Any, Any] | None = None) -> None:
+        """`frameworks` is for `without_request`."""
         self.gate: Gate | None = None
         flask, django = framework("flask"), framework("django")
         self._view = view = running_view() if flask or django else None
-        self._django = django and django.capture()
-        self._flask = flask and flask.capture(view)
+        self._flask, self._django = frameworks or (flask and flask.capture(view), django and django.capture())
         self._frameworks = list(filter(None, (self._flask, self._django)))
         self._scopes: tuple[Scope, ...] = ()
-        self._variables = contextvars.copy_context()
-        if view:  # a stream that the source starts must not wait for this view, but has the same request
+        self._watch_commit: WatchCommit | None = None
+        self._if_only_committed: Callable[[], object] | None = None
+        self._variables = contextvars.Context() if frameworks else contextvars.copy_context()
+        if view and not frameworks:
+            # A stream that the source starts must not wait for this view, but has the same request.
             self._variables.run(current_view.set, View(view.request, over=True))
+
+    @classmethod
+    def without_request(cls, flask_app: Any = None) -> Self:
+        """For a row, whose source any user's request may recover: only the app, or Django and its tenant."""
+        if flask_app:
+            return cls((framework("flask").capture_app(flask_app), None))
+        return cls((None, framework("django").capture(with_request=False)))
+
+    def wait_for_commit(self, watch: WatchCommit, if_only_committed: Callable[[], object]) -> None:
+        """Have `wait_for_view` wait for this transaction too. The callback is for a view that then fails."""
+        self._watch_commit, self._if_only_committed = watch, if_only_committed
 
     def add_scope(self, scope: Scope) -> None:
         """One more thing for the source and its callbacks to run in, such as a span."""
@@ -107,12 +123,22 @@ class Surroundings:
     def wait_for_view(self, runtime: Runtime, stream: bytes) -> None:
         """Keep `run` from beginning until the caller's view and transactions, if any, have succeeded."""
         transactions = self._django.transactions() if self._django else 0
-        if self._view or transactions:
-            self.gate = Gate(runtime, stream, self._view, transactions)
+        if self._view or transactions or self._watch_commit:
+            needs_commit = self._watch_commit is not None
+            self.gate = gate = Gate(runtime, stream, self._view, transactions, needs_commit=needs_commit)
+            if self._watch_commit:
+                self._watch_commit(partial(gate.note_commit, True), partial(gate.note_commit, False))
             if self._django:
-                self._django.watch_transactions(self.gate)
+                self._django.watch_transactions(gate)
             if self._view:
-                self._view.hold(self.gate, self._flask and self._flask.copy_g_again)
+                self._view.hold(gate, self._flask and self._flask.copy_g_again)
+
+    def note_refused(self, timeout: float) -> None:
+        """The view has failed. Its transaction may yet commit, and is awaited for `timeout` seconds."""
+        if self._if_only_committed and self.gate and self.gate.wait_for_commit(timeout):
+            ungated = copy.copy(self)
+            ungated.gate = None
+            ungated.call("Saving a row whose view has failed", self._if_only_committed)
 
     def note_withdrawn(self) -> None:
         if self.gate:

@@ -1,5 +1,6 @@
 """Holds a source back until the view that started it has succeeded."""
 
+import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,6 +9,10 @@ from typing import Any
 from .._process.runtime import Condition, Runtime, short_lock
 
 PATIENCE = 2  # seconds of polling, or of reading outside any request, after which a gate opens
+_UNCOMMITTED = (
+    "this row's source begins only once the row is committed, so waiting for it here would never end;"
+    " commit first, or under Django's TestCase use TransactionTestCase"
+)
 
 current_view: ContextVar["View | None"] = ContextVar("resumable_sync.view", default=None)
 unopened_gates: dict[
@@ -75,8 +80,19 @@ class View:
 class Gate:
     """Opens when its view and its transactions have all succeeded. Any thread may call it."""
 
-    def __init__(self, runtime: Runtime, stream: bytes, view: View | None, transactions: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        stream: bytes,
+        view: View | None,
+        transactions: int,
+        *,
+        needs_commit: bool = False,
+    ) -> None:
+        """With `needs_commit`, the source also waits for `note_commit`, and nothing lets it begin sooner."""
         self.opened: bool | None = None  # False once it is refused
+        self.committed: bool | None = None if needs_commit else True
+        self._thread = threading.get_ident()
         self._stream, self._view = stream, view
         self._successes_needed = transactions + bool(view)
         self._first_look = 0.0
@@ -84,6 +100,8 @@ class Gate:
         self._changed = Condition(runtime)
         self._lock = short_lock()
         unopened_gates[stream] = self
+        if not self._successes_needed:
+            self.decide(True)
 
     def note_success(self) -> None:
         with self._lock:
@@ -96,6 +114,14 @@ class Gate:
         with self._lock:
             if self.opened is None:
                 self.opened = opened
+        if self.opened and self.committed:
+            self._forget()
+        self._changed.notify()
+
+    def note_commit(self, committed: bool) -> None:
+        """Never waits, so a finalizer may call it."""
+        with self._lock:
+            self.opened, self.committed = committed and self.opened, committed
         if self.opened:
             self._forget()
         self._changed.notify()
@@ -106,6 +132,8 @@ class Gate:
         So does, after a while, a view that polls, or a thread outside any request, which may be its helper.
         Returns whether the gate is still closed.
         """
+        if waits and self.committed is None and threading.get_ident() == self._thread:
+            raise RuntimeError(_UNCOMMITTED)
         if view is self._view or view is None:
             self._first_look = self._first_look or time.monotonic()
             if (waits and view) or time.monotonic() > self._first_look + PATIENCE:
@@ -114,9 +142,15 @@ class Gate:
 
     def wait(self) -> bool:
         """Returns whether the source may run."""
-        while not self._changed.wait_for(lambda: self.opened is not None, 60):
+        while not self._changed.wait_for(
+            lambda: self.opened is False or (self.opened and self.committed), 60
+        ):
             pass
         return bool(self.opened)
+
+    def wait_for_commit(self, timeout: float) -> bool:
+        self._changed.wait_for(lambda: self.committed is not None, timeout)
+        return bool(self.committed)
 
     def note_withdrawn(self) -> None:
         self._withdrawn = True

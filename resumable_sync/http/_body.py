@@ -24,7 +24,7 @@ from .._process.monitor import logger
 from .._states import StreamState
 from . import _held
 from ._formats import Encoder, End, come_back
-from ._recovery import Recovery
+from ._recovery import Recovering
 
 _STATES: dict[type, StreamState] = {StreamFailed: StreamState.FAILED, StreamCancelled: StreamState.CANCELLED}
 POLL_MILLISECONDS = 250
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     heartbeat: float | None
     render: Callable[[str], object] | None
     reconnects: bool  # the client comes back if the response closes without an end
-    recovery: Recovery | None
+    recovery: Recovering | None
     last_event_id: str  # as the client has it, though the text may have gone on under another life
 
 

@@ -31,6 +31,34 @@ def sse(data: object, *, event: str | None = None) -> str:
     )
 
 
+class Event(NamedTuple):
+    """One SSE event. `event` is `"message"` if it has no name."""
+
+    event: str
+    data: str
+
+
+def parse_sse(text: str) -> list[Event]:
+    """The events in `text`, as a browser reads them. One that lacks data or its blank line is left out."""
+    events, name, data = [], "", list[str]()
+    for line in _LINE_END.split(text.removeprefix("\ufeff"))[:-1]:
+        field, _, value = line.partition(":")
+        if field == "event":
+            name = value.removeprefix(" ")
+        elif field == "data":
+            data.append(value.removeprefix(" "))
+        elif not line:
+            if data:
+                events.append(Event(name or "message", "\n".join(data)))
+            name, data = "", []
+    return events
+
+
+def whole_events(text: str) -> str:
+    """`text` without the half event that it may end in."""
+    return text[: len(text) - len(_EVENT_END.split(text)[-1])]
+
+
 def come_back(milliseconds: int, position: Position | None) -> str:
     """The last lines for a client that is to ask again. With some jitter, so that clients spread out."""
     retry = f"retry: {round(milliseconds * random.uniform(0.8, 1))}\n"

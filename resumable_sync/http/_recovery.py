@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import Protocol
 
 from .._engine import Engine
 from .._errors import BackendUnavailable, LimitExceeded
@@ -24,6 +25,15 @@ def checked_recover(recover: object, options: StreamOptions) -> Recover:
             f"recover must be True or a function that makes the source, not {type(recover).__name__}"
         )
     return recover
+
+
+class Recovering(Protocol):
+    """What a response asks of a stream that is lost or unsaved. `Recovery` explains the methods."""
+
+    def at_start(self, follower: Follower) -> bool: ...
+    def keep_surroundings(self) -> None: ...
+    def at_end(self, follower: Follower, *, lost: bool) -> bool: ...
+    def may_get_further(self, *, lost: bool) -> bool: ...
 
 
 class Recovery:

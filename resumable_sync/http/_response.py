@@ -29,7 +29,7 @@ from . import _held
 from ._body import POLL_MILLISECONDS, Body, Settings
 from ._formats import End, come_back
 from ._protocols import ENCODERS, Format, format_name
-from ._recovery import Recover, Recovery, checked_recover
+from ._recovery import Recover, Recovering, Recovery, checked_recover
 from ._request import Start, asks_to_poll, parameters_of, start_of
 
 _HEADERS = {
@@ -40,6 +40,7 @@ _UNBUFFERED = {
     "X-Accel-Buffering": "no",
     "Content-Encoding": "identity",  # compressing middleware buffers, but leaves an encoded response alone
 }
+_HEARTBEAT = 15
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 
@@ -73,7 +74,7 @@ def respond(
     make_stream: Source | None = None,
     *,
     format: Format = "events",
-    heartbeat: Seconds | None = 15,
+    heartbeat: Seconds | None = _HEARTBEAT,
     headers: Mapping[str, str] | None = None,
     render: Callable[[str], str] | None = None,
     last_lines: int | None = None,
@@ -89,7 +90,7 @@ def respond(
     name, extra_headers = format_name(format), _checked(headers or {})
     if last_lines is not None and not ENCODERS[name].has_lines:
         raise ValueError(f"last_lines would start inside an event of the {format!r} format")
-    arguments = _Arguments(
+    arguments = Arguments(
         name,
         None if heartbeat is None else seconds("heartbeat", heartbeat),
         # The server reads the response after the view is over, and `render` may need the view's app.
@@ -102,67 +103,100 @@ def respond(
     )
     if make_stream is not None:
         check_source(make_stream)
-    if servers.is_development_server(environ):
-        shutdown.be_impatient()
-    keep_session(environ)
-
-    exchange = _Exchange(context, environ, arguments, make_stream)
-    try:
-        response = exchange.answer(stream_id)
-    finally:
-        discard(exchange.unused_source)
-    merged = {**_HEADERS, **response.headers, **extra_headers}
-    response.headers = dict({key.lower(): (key, value) for key, value in merged.items()}.values())
-    if exchange.method == "HEAD":
-        discard(response.body)
-        response.body = iter(())  # not a list, from which servers would work out a Content-Length
-    return response
+    return Exchange(engine_of(context), environ, arguments, make_stream).respond(stream_id, extra_headers)
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     format: str
-    heartbeat: float | None
-    render: Callable[[str], object] | None
-    last_lines: int | None
-    options: StreamOptions
-    recover: Recover
+    heartbeat: float | None = _HEARTBEAT
+    render: Callable[[str], object] | None = None
+    last_lines: int | None = None
+    options: StreamOptions = StreamOptions()
+    recover: Recover = None
 
 
-class _Exchange:
-    """One request on its way to a response."""
+class Exchange:
+    """One request on its way to a response. For rows, subclasses replace `follow` to `expired`."""
+
+    uses_redis = True
 
     def __init__(
-        self,
-        context: ResumableStreamContext,
-        environ: Mapping[str, Any],
-        arguments: _Arguments,
-        source: Source | None,
+        self, engine: Engine, environ: Mapping[str, Any], arguments: Arguments, source: Source | None = None
     ) -> None:
         self.method = environ.get("REQUEST_METHOD", "GET").upper()
-        self.unused_source = source
+        self.engine = engine
+        self._unused_source = source
         self._is_counted = True
-        self._context = context
         self._environ = environ
         self._parameters = parameters_of(environ)
         self._arguments = arguments
         self._encoder = ENCODERS[arguments.format]
         accepts_events = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
-        self._reconnects = self._encoder.event_source and self.method == "GET" and accepts_events
+        self.reconnects = self._encoder.event_source and self.method == "GET" and accepts_events
 
-    def answer(self, stream_id: StreamId | None) -> StreamResponse:
+    def respond(self, stream_id: StreamId | None, extra_headers: Mapping[str, str]) -> StreamResponse:
+        if servers.is_development_server(self._environ):
+            shutdown.be_impatient()
+        keep_session(self._environ)
+        try:
+            response = self._response_for(stream_id)
+        finally:
+            discard(self._unused_source)
+        merged = {**_HEADERS, **response.headers, **extra_headers}
+        response.headers = dict({key.lower(): (key, value) for key, value in merged.items()}.values())
+        if self.method == "HEAD":
+            discard(response.body)
+            response.body = iter(())  # not a list, from which servers would work out a Content-Length
+        return response
+
+    def follow(
+        self, keys: Keys, position: Position, last_lines: int | None = None, *, poll: bool
+    ) -> Follower:
+        return self.engine.follow(keys, position, last_lines, poll=poll)
+
+    def recovery(self, keys: Keys) -> Recovering | None:
+        recover: Any = self._arguments.recover
+        return (
+            Recovery(self.engine, keys, None if recover is True else recover, self._arguments.options)
+            if recover
+            else None
+        )
+
+    def not_found(self, keys: Keys, start: Start) -> StreamResponse:
+        """A client that was following the stream is told what a held response would have told it."""
+        if self.reconnects and self.engine.store.client.just_back:
+            return self.unavailable(start)
+        if self.reconnects and start.position.life and not start.after_end:
+            try:
+                phase = self.engine.store.missed(keys, self.engine.services.options.lease / 2)
+            except BackendUnavailable:
+                phase = Phase.UNREACHABLE
+            if phase is Phase.DELETED:
+                text = self._encoder("").end(
+                    End(StreamState.CANCELLED), start.position.life, start.position.offset
+                )
+                return self._streaming([f"{self._description()}{text}".encode()])
+            if phase is not Phase.UNKNOWN:
+                return self.unavailable(start)
+        return self._missing(start, 404, "There is no such stream.")
+
+    def expired(self, keys: Keys, start: Start) -> StreamResponse:
+        return self._missing(start, 410, "The stream's text is gone.")
+
+    def _response_for(self, stream_id: StreamId | None) -> StreamResponse:
         countable, rendered = self._encoder.countable, bool(self._arguments.render)
         try:
             start = start_of(self._environ, self._parameters, countable=countable, rendered=rendered)
             poll = asks_to_poll(self._parameters)
         except ValueError as error:
             return _plain(400, str(error))
-        if self._reconnects and start.from_event:  # before any wait, during which a crowd would be counted
+        if self.reconnects and start.from_event:  # before any wait, during which a crowd would be counted
             self._uncount()
         if self.method == "OPTIONS":
             return _plain(204)
         if stream_id is None:
             return self._missing(start, 404, "There is no such stream.")
-        starts = self.unused_source is not None and not start.resumes
+        starts = self._unused_source is not None and not start.resumes
         try:
             stream_id = checked_id(stream_id)
         except ValueError as error:  # ids come from URLs, so this is the client's mistake
@@ -170,59 +204,52 @@ class _Exchange:
                 _plain(400, f"{error}.") if starts else self._missing(start, 404, "There is no such stream.")
             )
 
-        engine = engine_of(self._context)
-        keys = engine.keys(stream_id)
+        keys = self.engine.keys(stream_id)
         try:
-            return self._stream(engine, keys, start, poll)
+            return self._stream(keys, start, poll)
         except StreamNotFound:
-            return (
-                self._streaming([])
-                if starts and self.method == "HEAD"
-                else self._not_found(engine, keys, start)
-            )
+            return self._streaming([]) if starts and self.method == "HEAD" else self.not_found(keys, start)
         except StreamExpired:
-            return self._missing(start, 410, "The stream's text is gone.")
+            return self.expired(keys, start)
         except StreamRestarted:
             return _plain(409, "The stream's text was replaced; start again from the beginning.")
         except (BackendUnavailable, LimitExceeded) as error:
             level = logging.WARNING if isinstance(error, LimitExceeded) else logging.INFO
             logger.log(level, "Refused a request: %s", error)
-            return self._unavailable(start)
+            return self.unavailable(start)
 
-    def _stream(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> StreamResponse:
-        limit = self._limit(engine, poll)
+    def _stream(self, keys: Keys, start: Start, poll: bool) -> StreamResponse:
+        limit = self._limit(poll)
         poll = not _held.has_room(limit)
-        arguments, recovery = self._arguments, None
-        follower, reset = self._open_or_reset(engine, keys, start, poll)
-        if arguments.recover and self.method != "HEAD":
-            source: Any = None if arguments.recover is True else arguments.recover
-            recovery = Recovery(engine, keys, source, arguments.options)
+        arguments, recovery = self._arguments, None if self.method == "HEAD" else self.recovery(keys)
+        follower, reset = self._open_or_reset(keys, start, poll)
+        if recovery:
             if recovery.at_start(follower):
-                follower, reset = self._open_or_reset(engine, keys, start, poll)
+                follower, reset = self._open_or_reset(keys, start, poll)
             if not poll:
                 recovery.keep_surroundings()
         phase = follower.page.phase if follower.page else Phase.RUNNING
         last_event_id = start.position.cursor if start.from_event else ""
         settings = Settings(
-            self._encoder, arguments.heartbeat, arguments.render, self._reconnects, recovery, last_event_id
+            self._encoder, arguments.heartbeat, arguments.render, self.reconnects, recovery, last_event_id
         )
         body = Body(
-            follower, partial(engine.follow, keys, poll=poll), settings, self._description(), reset=reset
+            follower, partial(self.follow, keys, poll=poll), settings, self._description(), reset=reset
         )
         if start.after_end and not (reset or phase.live or body.has_news(start.told)):
             body.close()
             return _plain(204)
-        if phase is Phase.LOST and self._reconnects and engine.store.client.just_back:
+        if phase is Phase.LOST and self.reconnects and self.uses_redis and self.engine.store.client.just_back:
             body.close()
-            return self._unavailable(start)
+            return self.unavailable(start)
         page = follower.page
         may_be_replaced = page and (page.replaying or (recovery and phase is Phase.LOST))
         if page and may_be_replaced and not (self._encoder.can_start_over or start.resumes):
             body.wait_for_replay(page.length)
-        time_limit = servers.time_for_response(self._environ, reconnects=self._reconnects)
+        time_limit = servers.time_for_response(self._environ, reconnects=self.reconnects)
         if view := running_view():  # a server counts from the start of the request
             time_limit -= time.monotonic() - view.began
-        if poll or not _held.hold(body, limit, time_limit, engine.services):
+        if poll or not _held.hold(body, limit, time_limit, self.engine.services):
             body.give_way()
             self._uncount()
         servers.limit_stalls(self._environ)
@@ -231,28 +258,28 @@ class _Exchange:
             response.headers |= _text_headers(follower)
         return response
 
-    def _limit(self, engine: Engine, poll: bool) -> float:
+    def _limit(self, poll: bool) -> float:
         """This response gives way if the process holds that many others."""
-        if not self._reconnects:
+        if not self.reconnects:
             return math.inf
-        limit = 0 if poll else engine.services.options.max_held_responses
+        limit = 0 if poll else self.engine.services.options.max_held_responses
         return servers.room_for_responses(self._environ) if limit is None else limit
 
-    def _open_or_reset(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> tuple[Follower, bool]:
+    def _open_or_reset(self, keys: Keys, start: Start, poll: bool) -> tuple[Follower, bool]:
         try:
-            return self._open(engine, keys, start, poll), False
+            return self._open(keys, start, poll), False
         except StreamRestarted:
             if not (start.from_event and self._encoder.event_source):
                 raise
-            return engine.follow(keys, Position(), poll=poll), True
+            return self.follow(keys, Position(), poll=poll), True
 
-    def _open(self, engine: Engine, keys: Keys, start: Start, poll: bool) -> Follower:
-        source, lines = self.unused_source, None if start.given else self._arguments.last_lines
+    def _open(self, keys: Keys, start: Start, poll: bool) -> Follower:
+        source, lines = self._unused_source, None if start.given else self._arguments.last_lines
         if source is None or start.resumes or self.method == "HEAD":
-            return engine.follow(keys, start.position, lines, poll=poll)
+            return self.follow(keys, start.position, lines, poll=poll)
         try:
-            self.unused_source = None
-            return engine.start_or_follow(
+            self._unused_source = None
+            return self.engine.start_or_follow(
                 keys,
                 source,
                 self._arguments.options,
@@ -262,7 +289,7 @@ class _Exchange:
                 poll=poll,
             )
         except (BackendUnavailable, LimitExceeded):
-            self.unused_source = source
+            self._unused_source = source
             raise
 
     def _description(self) -> str:
@@ -279,31 +306,13 @@ class _Exchange:
             self._is_counted = False
             servers.uncount_request(self._environ)
 
-    def _not_found(self, engine: Engine, keys: Keys, start: Start) -> StreamResponse:
-        """A client that was following the stream is told what a held response would have told it."""
-        if self._reconnects and engine.store.client.just_back:
-            return self._unavailable(start)
-        if self._reconnects and start.position.life and not start.after_end:
-            try:
-                phase = engine.store.missed(keys)
-            except BackendUnavailable:
-                phase = Phase.UNREACHABLE
-            if phase is Phase.DELETED:
-                text = self._encoder("").end(
-                    End(StreamState.CANCELLED), start.position.life, start.position.offset
-                )
-                return self._streaming([f"{self._description()}{text}".encode()])
-            if phase is not Phase.UNKNOWN:
-                return self._unavailable(start)
-        return self._missing(start, 404, "There is no such stream.")
-
     def _missing(self, start: Start, status: int, text: str) -> StreamResponse:
         return _plain(status, text) if self._encoder.missing_is_error and not start.after_end else _plain(204)
 
-    def _unavailable(self, start: Start) -> StreamResponse:
+    def unavailable(self, start: Start) -> StreamResponse:
         if start.after_end:
             return _plain(204)
-        if self._reconnects:  # an EventSource gives up for good on any error
+        if self.reconnects:  # an EventSource gives up for good on any error
             self._uncount()
             wait = POLL_MILLISECONDS if shutdown.stopping() else 1000
             return self._streaming([come_back(wait, start.position if start.from_event else None).encode()])

@@ -555,7 +555,7 @@ def test_a_slow_read_of_one_earlier_text_holds_up_no_other(connect, monkeypatch,
     context, reading = connect(), threading.Event()
     stack.callback((over := threading.Event()).set)
 
-    def read_chunks(store, keys, claim):
+    def read_chunks(store, keys, life, length):
         if keys.stream_id == "slow":
             reading.set()
             over.wait()

@@ -10,6 +10,7 @@ from support.processes import ROOT
 import resumable_sync
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+RUN_ELSEWHERE = ["docs/rows.md"]  # by tests/rows, since its snippets are the files of two projects
 BEFORE = {
     "docs/guide-job-log.md": "os.environ.update(CELERY_CONFIG_MODULE='apps.eager')",
     "docs/guide-chat.md": """
@@ -121,7 +122,7 @@ assert result.wasSuccessful() and result.testsRun == 1
 }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page) and page not in RUN_ELSEWHERE])
 def test_snippets(page, child, own_server):
     setting = """
 os.environ.update(UPSTASH_REDIS_REST_URL="http://127.0.0.1", UPSTASH_REDIS_REST_TOKEN="unused")

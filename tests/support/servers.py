@@ -115,3 +115,18 @@ def postgres():
             yield port
             process.send_signal(signal.SIGQUIT)  # so that it frees its shared memory
             process.wait()
+
+
+@contextlib.contextmanager
+def mariadb():
+    """Yields the port. The user `root` has no password."""
+    install, daemon = (program(name, "mariadb-server") for name in ("mariadb-install-db", "mariadbd"))
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        common = ["--no-defaults", f"--datadir={folder}/data", "--innodb-log-file-size=8M"]
+        common += ["--user=root"] if os.geteuid() == 0 else []
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        subprocess.run([install, *common, "--auth-root-authentication-method=normal"], check=True, **quiet)
+        address = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket"]
+        with running([daemon, *common, *address, "--character-set-server=utf8mb4"], port=port, **quiet):
+            yield port

@@ -4,11 +4,11 @@ import uuid
 from concurrent.futures import Future
 
 
-def wait_until(condition, timeout=15):
+def wait_until(condition, timeout=15, interval=0.005):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
-        time.sleep(0.005)
+        time.sleep(interval)
     return value
 
 

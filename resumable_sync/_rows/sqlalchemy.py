@@ -1,0 +1,248 @@
+"""A `Table` on SQLAlchemy's ORM, in a Flask app."""
+
+import contextvars
+import copy
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+from flask import Flask
+from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.orm import Session, SessionTransaction, defer, make_transient
+from sqlalchemy.orm.attributes import set_committed_value
+
+from .._context import ResumableStreamContext, engine_of
+from .._engine import Engine
+from .._request.surroundings import Surroundings
+from .table import Result, Row
+
+_LOOKUPS: dict[str, Callable[[Any, Any], Any]] = {
+    "": operator.eq,
+    "lte": operator.le,
+    "in": lambda column, values: column.in_(values),
+    "range": lambda column, ends: column.between(*ends),
+}
+_WATCHER = "resumable_sync.watcher"  # in a session's `info`
+
+
+class SqlTable:
+    conflict = IntegrityError
+
+    def __init__(
+        self,
+        app: Flask,
+        context: ResumableStreamContext,
+        sessions: Any,
+        model: Any,
+        url_of: Callable[[str], str],
+    ) -> None:
+        """`sessions` is a `scoped_session`."""
+        self._app, self._context, self._sessions, self._model = app, context, sessions, model
+        self._mapper = mapper = sa.inspect(model)
+        self._table = mapper.columns["stream_id"].table
+        self.url_of = url_of
+        self.has_stream_ended = any(
+            hasattr(each.class_, "stream_ended") for each in mapper.self_and_descendants
+        )
+        # A session that reads from a replica sends an UPDATE to the primary.
+        self.bind = sessions().get_bind(mapper=mapper, clause=sa.update(self._table))
+        self._surroundings = Surroundings.without_request(app)
+        self._surroundings.add_scope(self._own_session)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return engine_of(self._context)
+
+    def surroundings(self) -> Surroundings:
+        return copy.copy(self._surroundings)
+
+    def without_request(self, work: Callable[[], Result]) -> Result:
+        registry, session = self._sessions.registry, self._sessions()
+
+        def in_a_new_app_context() -> Result:
+            with self._app.app_context():
+                registry.set(session)
+                try:
+                    return work()
+                finally:
+                    registry.clear()  # or the context's teardown would close the caller's session
+
+        try:
+            return contextvars.Context().run(in_a_new_app_context)
+        finally:
+            registry.set(session)
+
+    def load(self, *, with_text: bool = True, **where: Any) -> list[Row]:
+        return self.load_from(sa.select(self._model), with_text=with_text, **where)
+
+    def load_from(self, select: Any, *, with_text: bool, **where: Any) -> list[Row]:
+        select = select.where(*self._conditions(where)).execution_options(populate_existing=True)
+        select = select if with_text else select.options(defer(self._model.stream_text))
+        with self._on_primary() as session:
+            return list(session.scalars(select).unique())
+
+    def unfinished(self, **where: Any) -> list[Row]:
+        return self.load(with_text=False, **where)
+
+    def listed(self, select: Any, since: int) -> list[tuple[Any, str, str]]:
+        model, keys = self._model, [getattr(self._model, name) for name in self._key_names()]
+        select = select.with_only_columns(
+            model.stream_state, model.stream_id, *keys, maintain_column_froms=True
+        )
+        with self._on_primary() as session:
+            found = session.execute(select.where(model.stream_ended_at >= since).order_by(None))
+            return [(key[0] if len(key) == 1 else tuple(key), state, name) for state, name, *key in found]
+
+    def column(self, name: str, **where: Any) -> list[Any]:
+        select = sa.select(self._mapper.columns[name]).where(*self._conditions(where))
+        return list(self._connection().scalars(select))
+
+    def update(self, values: dict[str, Any], **where: Any) -> bool:
+        update = sa.update(self._table).where(*self._conditions(where)).values(values)
+        return bool(self._connection().execute(update).rowcount)
+
+    def pk_of(self, row: Row) -> Any:
+        return sa.inspect(row).identity
+
+    def note_values(self, row: Row, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            set_committed_value(row, name, value)
+
+    @contextmanager
+    def saving(self, row: Row) -> Iterator[None]:
+        """A savepoint begins with a flush, so it cannot hold the insert. A new row is deleted instead."""
+        session, is_new = self._sessions(), not sa.inspect(row).has_identity
+        key = {name: getattr(row, name) for name in self._key_names()}
+        session.add(row)
+        session.flush()
+        if (
+            self.bind.dialect.name == "sqlite"
+        ):  # its driver begins at a write, and a bare savepoint would commit
+            self.update({"stream_id": None}, stream_id__in=())
+        try:
+            with self.savepoint():
+                yield
+        except DBAPIError:  # such as a deadlock, after which the caller must roll back
+            raise
+        except BaseException:
+            if is_new:
+                self._take_back(row, key)
+            raise
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._sessions.rollback()
+            raise
+        self._sessions.commit()
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        session = self._sessions()
+        savepoint = session.begin_nested()
+        try:
+            yield
+            if session.get_nested_transaction() is savepoint:  # `stream_ended` may have committed
+                savepoint.commit()
+        except BaseException:
+            with suppress(sa.exc.SQLAlchemyError):  # after a deadlock, MySQL has rolled everything back
+                savepoint.rollback()
+            raise
+
+    def in_transaction(self) -> bool:
+        return bool(self._sessions().in_transaction())
+
+    def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
+        on_transaction_end(self._sessions(), on_commit, on_rollback)
+
+    def release(self) -> None:
+        session = self._sessions()
+        # An expired attribute would take a connection again as soon as the source reads it.
+        expires, session.expire_on_commit = session.expire_on_commit, False
+        try:
+            session.commit()
+        finally:
+            session.expire_on_commit = expires
+
+    def _take_back(self, row: Row, key: dict[str, Any]) -> None:
+        session = self._sessions()
+        related = [vars(row).get(each.key) for each in self._mapper.relationships if not each.uselist]
+        session.delete(row)
+        session.flush()
+        make_transient(row)
+        for name, value in key.items():
+            setattr(row, name, value)
+        for parent in related:  # its collection would bring the row back
+            if parent is not None and parent in session:
+                session.expire(parent, sa.inspect(parent).mapper.relationships.keys())
+
+    def _key_names(self) -> list[str]:
+        return [self._mapper.get_property_by_column(each).key for each in self._mapper.primary_key]
+
+    def _conditions(self, where: dict[str, Any]) -> Iterator[Any]:
+        for lookup, value in where.items():
+            name, _, kind = lookup.partition("__")
+            if name == "pk":
+                yield from map(
+                    operator.eq, self._mapper.primary_key, value or [None] * len(self._key_names())
+                )
+            else:
+                yield _LOOKUPS[kind](self._mapper.columns[name], value)
+
+    def _connection(self) -> Any:
+        return self._sessions().connection(bind_arguments={"bind": self.bind})
+
+    @contextmanager
+    def _on_primary(self) -> Iterator[Session]:
+        """`bind_arguments` would not do: the usual `get_bind` for replicas does not take a `bind`."""
+        session = self._sessions()
+        session.get_bind = lambda *args, **kwargs: self.bind
+        try:
+            yield session
+        finally:
+            del session.get_bind
+
+    @contextmanager
+    def _own_session(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._sessions.remove()
+
+
+def on_transaction_end(
+    session: Session, on_commit: Callable[[], object], on_rollback: Callable[[], object]
+) -> None:
+    if _WATCHER not in session.info:
+        session.info[_WATCHER] = _Watcher(session)
+    session.info[_WATCHER].callbacks.setdefault(_innermost(session), []).append((on_commit, on_rollback))
+
+
+def _innermost(session: Session) -> SessionTransaction | None:
+    return session.get_nested_transaction() or session.get_transaction()
+
+
+class _Watcher:
+    """Calls back when one session's outermost transaction commits, or when the callback's own is undone."""
+
+    def __init__(self, session: Session) -> None:
+        self.callbacks: dict[object, list[tuple[Callable[[], object], Callable[[], object]]]] = {}
+        self._committed: SessionTransaction | None = None
+        sa.event.listen(session, "after_commit", self._note_commit)
+        sa.event.listen(session, "after_transaction_end", self._note_end)
+
+    def _note_commit(self, session: Session) -> None:
+        self._committed = _innermost(session)
+
+    def _note_end(self, session: Session, transaction: SessionTransaction) -> None:
+        callbacks, committed = self.callbacks.pop(transaction, []), transaction is self._committed
+        if committed and transaction.nested:
+            self.callbacks.setdefault(_innermost(session), []).extend(callbacks)
+            return
+        for on_commit, on_rollback in callbacks:
+            on_commit() if committed else on_rollback()

@@ -1,0 +1,1 @@
+from support.rows import mariadb, postgres, sqlite  # noqa: F401 (fixtures)
