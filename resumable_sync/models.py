@@ -60,6 +60,7 @@ class StreamedModel(models.Model):
     stream_timeout = _column(models.FloatField)
     stream_lane = _column(models.CharField, max_length=64, unique=True)
     stream_slot = _column(models.CharField, max_length=64, unique=True)
+    stream_stopping = _column(models.BooleanField, default=False)
 
     stream_recovers: bool = False
     stream_format: Format = "json"

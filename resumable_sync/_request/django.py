@@ -132,7 +132,11 @@ def _session_has_changed(request: Any) -> bool:
     session, key = request.session, request.COOKIES.get(settings.SESSION_COOKIE_NAME)
     if not session.modified:
         return False
-    return bool(session.session_key != key or dict(session.items()) != dict(type(session)(key).items()))
+    if not key or session.session_key != key:
+        return True
+    stored = type(session)(key)
+    # A session that has been deleted meanwhile loses its key as it is read.
+    return dict(session.items()) != dict(stored.items()) and stored.session_key is not None
 
 
 def release_connections() -> None:

@@ -122,9 +122,13 @@ def _unless_kept(save: Any) -> Any:
 
 def _session_has_changed() -> bool:
     """Setting a value again, as apps do with `permanent` for each request, also counts as `modified`."""
-    return session.modified and dict(session) != dict(
-        current_app.session_interface.open_session(current_app, request) or {}
-    )
+    if not session.modified:
+        return False
+    interface = current_app.session_interface
+    stored, sid = interface.open_session(current_app, request), getattr(session, "sid", None)
+    if not stored and sid and sid in request.cookies.get(interface.get_cookie_name(current_app), ""):
+        return False  # it was kept on the server, and has been deleted meanwhile
+    return dict(session) != dict(stored or {})
 
 
 def has_session_transaction() -> bool:

@@ -6,7 +6,7 @@ number of processes may try it, at any time, and the first final one stands.
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from .._states import Phase, StreamState
 from .table import UNFINISHED, Result, Row, Table, text_id_of, text_key
 
 _STOP_POLL = 0.25
+_NOTE_WAIT = 1  # the update may be waiting for a lock of the task's own transaction
 
 _saves_to_come: dict[str, Future[bool]] = {}  # by stream id, since each poll of a row may ask for its save
 
@@ -53,17 +54,21 @@ class Answer:
         self.queue_timeout: float | None = row.stream_timeout
         self._rows_attempt: int = row.stream_attempt or 1
         self._recovers = bool(row.stream_recovers)
+        self._is_stopping = bool(row.stream_stopping)
+        self._calls_stream_ended = table.has_stream_ended
 
     def source(self) -> Any:
         """What the producer is given. It loads the row afresh, since it may run in any process."""
         table, stream_id = self.table, self.keys.stream_id
         self.attempt = current_stream().attempt
         if self.attempt > 1 or self.queue_timeout:  # from here on, an earlier attempt's late save is refused
-            with table.transaction():
-                self._update(stream_state="running", stream_attempt=self.attempt)
+            if self.may_be_uncommitted:  # the task's transaction would keep the row locked against a stop
+                wait([self.in_background(self._note_running)], _NOTE_WAIT)
+            else:
+                self._note_running()
         if not (rows := table.load(stream_id=stream_id)):
             raise LookupError(f"the row of stream {stream_id!r} was deleted, or was never committed")
-        if rows[0].stream_state not in UNFINISHED:  # Redis has forgotten that it has ended
+        if rows[0].stream_state not in UNFINISHED or rows[0].stream_stopping:  # Redis does not know that
             self.engine.cancel(self.keys, wait=False)
             return []
         source = rows[0].stream_source()
@@ -72,17 +77,15 @@ class Answer:
 
     def save(self, ending: Ending) -> None:
         """The stream's `on_end`."""
-        table, guard = self.table, {"stream_attempt__lte": ending.attempt}
-        with table.transaction():
-            if ending.state is StreamState.LOST and (self._recovers or self.queue_timeout):
-                state = "pending" if self.queue_timeout else "running"  # it may yet go on
-                saved = self._update(guard, stream_state=state, **_text_columns(ending))
-            else:
-                saved = self.finish(ending, guard)
-            is_gone = not (
-                saved or self.may_be_uncommitted or table.column("stream_id", stream_id=ending.stream_id)
-            )
-        if is_gone:
+        guard = {"stream_attempt__lte": ending.attempt}
+        if ending.state is StreamState.LOST and (self._recovers or self.queue_timeout):
+            state = "pending" if self.queue_timeout else "running"  # it may yet go on
+            saved = self._commit(partial(self._update, guard, stream_state=state, **_text_columns(ending)))
+        else:
+            saved = self._commit(partial(self.finish, ending, guard))
+        if not (
+            saved or self.may_be_uncommitted or self.table.column("stream_id", stream_id=ending.stream_id)
+        ):
             erase(lambda: self.engine, ending.stream_id)
 
     def finish(self, ending: Ending, guard: dict[str, Any] | None = None) -> bool:
@@ -96,17 +99,23 @@ class Answer:
             stream_slot=None,
             **_text_columns(ending),
         )
-        if saved and self.table.has_stream_ended:
+        if saved and self._calls_stream_ended:
             self.table.without_request(partial(self._call_stream_ended, ending))
         return saved
 
     def note_retry(self) -> None:
-        with self.table.transaction():
-            self._update({"stream_attempt": self.attempt}, stream_state="pending")
+        update = partial(self._update, {"stream_attempt": self.attempt}, stream_state="pending")
+        wait([self.in_background(partial(self._commit, update))], _NOTE_WAIT)
+
+    def note_stopping(self) -> None:
+        """In the caller's transaction, for which the lane is then free."""
+        self._update(stream_stopping=True, stream_lane=None, stream_slot=None)
 
     def advance(self, status: Status | None = None) -> Step:
         """Recover the stream if that is due, and say what the row needs next. It makes no query."""
         store, launcher = self.engine.store, self.engine.launcher
+        if self._is_stopping and self.engine.cancel(self.keys, wait=False):
+            status = None
         status = status or store.status(self.keys)
         if status.phase.live:
             return Step.FOLLOW
@@ -153,8 +162,7 @@ class Answer:
     def save_from_redis(self, without_text: StreamState = StreamState.LOST) -> bool:
         """Returns whether this call has made the row final."""
         ending = self.stored_ending(without_text)
-        with self.table.transaction():
-            return bool(ending and self.finish(ending))
+        return self._commit(lambda: bool(ending and self.finish(ending)))
 
     def save_soon(self) -> Future[bool]:
         """As `save_from_redis`, in another thread. A request that waited would hold a second connection."""
@@ -166,6 +174,7 @@ class Answer:
 
     def stop(self) -> bool:
         """Cancel it, and wait until the row is final. Returns whether this call has stopped it."""
+        self.table.release()
         stopped = self.engine.cancel(self.keys, wait=True)
         deadline = time.monotonic() + 2 * self.engine.services.options.lease
         while (was_open := self.in_background(self._save_if_open).result()) is None:
@@ -210,6 +219,19 @@ class Answer:
             return None
         return self.save_from_redis(StreamState.CANCELLED) and phase is Phase.UNKNOWN
 
+    def _note_running(self) -> None:
+        self._commit(partial(self._update, stream_state="running", stream_attempt=self.attempt))
+
+    def _commit(self, work: Callable[[], bool]) -> bool:
+        try:
+            with self.table.transaction():
+                return work()
+        except self.table.conflict as error:  # a deferred constraint has refused what `stream_ended` wrote
+            self._report(error)
+        self._calls_stream_ended = False
+        with self.table.transaction():
+            return work()
+
     def _update(self, guard: dict[str, Any] | None = None, **values: Any) -> bool:
         return self.table.update(
             values, stream_id=self.keys.stream_id, stream_state__in=UNFINISHED, **guard or {}
@@ -221,8 +243,11 @@ class Answer:
                 [row] = self.table.load(stream_id=ending.stream_id)
                 blocking_function("stream_ended", row.stream_ended)(ending)
         except Exception as error:
-            logger.exception("stream_ended of stream %r failed", ending.stream_id)
-            self.table.surroundings().report(error)
+            self._report(error)
+
+    def _report(self, error: Exception) -> None:
+        logger.exception("stream_ended of stream %r failed", self.keys.stream_id)
+        self.table.surroundings().report(error)
 
 
 def erase(get_engine: Callable[[], Engine], stream_id: str) -> None:

@@ -1,16 +1,23 @@
 """A `Table` on Django's ORM."""
 
+import contextvars
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
-from django.conf import settings
 from django.db import IntegrityError, connections, transaction
 from django.db.models import QuerySet
-from django.urls import URLResolver, get_resolver, get_urlconf, reverse
-from django.utils import timezone, translation
+from django.urls import (
+    URLResolver,
+    get_resolver,
+    get_script_prefix,
+    get_urlconf,
+    reverse,
+    set_script_prefix,
+    set_urlconf,
+)
 
 from .._context import ResumableStreamContext, engine_of
 from .._engine import Engine
@@ -39,8 +46,14 @@ class DjangoTable:
         return copy.copy(self._surroundings)
 
     def without_request(self, work: Callable[[], Result]) -> Result:
-        with translation.override(settings.LANGUAGE_CODE), timezone.override(None):
+        urlconf, prefix = get_urlconf(), get_script_prefix()
+
+        def with_the_same_urls() -> Result:
+            set_urlconf(urlconf)
+            set_script_prefix(prefix)
             return work()
+
+        return contextvars.Context().run(with_the_same_urls)  # connections belong to the thread
 
     def load(self, *, with_text: bool = True, **where: Any) -> list[Row]:
         rows: Any = QuerySet(self._model, using=self._alias).filter(**where).order_by()

@@ -3,7 +3,6 @@
 A base class would do, but Django would name it in the app's migrations.
 """
 
-from concurrent.futures import wait
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,8 +19,6 @@ from . import starting
 from .answer import Answer
 from .starting import Limits, Name
 from .table import FINAL, UNFINISHED, Row, Table, text_id_of
-
-_RETRY_NOTE_WAIT = 1  # the update may be waiting for a lock of the task's own transaction
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +89,8 @@ def _run(table: Table, pk: object, append: bool, will_retry: bool) -> StreamStat
     answer.may_be_uncommitted = in_transaction()
     retry_for = row.stream_timeout if will_retry else 0
     table.release()
+    if table.in_transaction() and not answer.may_be_uncommitted:
+        raise RuntimeError("run_stream cannot save under Django's TestCase; use TransactionTestCase")
     try:
         state = answer.engine.run(
             answer.keys,
@@ -103,7 +102,7 @@ def _run(table: Table, pk: object, append: bool, will_retry: bool) -> StreamStat
         )
     except BaseException:
         if will_retry:
-            wait([answer.in_background(answer.note_retry)], _RETRY_NOTE_WAIT)
+            answer.note_retry()
         raise
     if not answer.attempt and state is not StreamState.LOST:  # it had ended, perhaps while it was queued
         answer.save_from_redis()
@@ -119,10 +118,12 @@ def stop_stream(self: Row) -> None:
         return
     answer = Answer(table := table_of(self), self)
     if table.in_transaction():
-        table.update({"stream_lane": None, "stream_slot": None}, stream_id=self.stream_id)
-        table.on_transaction_end(partial(_stop_after_commit, answer), lambda: None)
+        answer.note_stopping()
+        message = "Stream %r goes on, since the transaction of its stop_stream() was not committed"
+        table.on_transaction_end(
+            partial(_stop_after_commit, answer), partial(logger.warning, message, self.stream_id)
+        )
     else:
-        table.release()
         answer.stop()
 
 

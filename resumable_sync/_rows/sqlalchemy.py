@@ -4,14 +4,14 @@ import contextvars
 import copy
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 from flask import Flask
 from sqlalchemy.exc import DBAPIError, IntegrityError
-from sqlalchemy.orm import Session, SessionTransaction, defer, make_transient
+from sqlalchemy.orm import ONETOMANY, Session, SessionTransaction, defer, make_transient
 from sqlalchemy.orm.attributes import set_committed_value
 
 from .._context import ResumableStreamContext, engine_of
@@ -47,8 +47,7 @@ class SqlTable:
         self.has_stream_ended = any(
             hasattr(each.class_, "stream_ended") for each in mapper.self_and_descendants
         )
-        # A session that reads from a replica sends an UPDATE to the primary.
-        self.bind = sessions().get_bind(mapper=mapper, clause=sa.update(self._table))
+        self.bind = self._bind_for_writing()
         self._surroundings = Surroundings.without_request(app)
         self._surroundings.add_scope(self._own_session)
 
@@ -66,7 +65,8 @@ class SqlTable:
             with self._app.app_context():
                 registry.set(session)
                 try:
-                    return work()
+                    with self._on_rows_tenant():
+                        return work()
                 finally:
                     registry.clear()  # or the context's teardown would close the caller's session
 
@@ -117,10 +117,10 @@ class SqlTable:
         session, is_new = self._sessions(), not sa.inspect(row).has_identity
         key = {name: getattr(row, name) for name in self._key_names()}
         session.add(row)
+        inserted = self._inserted_with(row) if is_new else []
         session.flush()
-        if (
-            self.bind.dialect.name == "sqlite"
-        ):  # its driver begins at a write, and a bare savepoint would commit
+        # SQLite's driver begins a transaction at a write, and a bare savepoint would commit.
+        if self.bind.dialect.name == "sqlite":
             self.update({"stream_id": None}, stream_id__in=())
         try:
             with self.savepoint():
@@ -128,18 +128,19 @@ class SqlTable:
         except DBAPIError:  # such as a deadlock, after which the caller must roll back
             raise
         except BaseException:
-            if is_new:
-                self._take_back(row, key)
+            if inserted:
+                with suppress(IntegrityError):  # another row refers to it, so it stays
+                    self._take_back(inserted, key)
             raise
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         try:
             yield
+            self._sessions.commit()
         except BaseException:
             self._sessions.rollback()
             raise
-        self._sessions.commit()
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -161,7 +162,8 @@ class SqlTable:
         on_transaction_end(self._sessions(), on_commit, on_rollback)
 
     def release(self) -> None:
-        session = self._sessions()
+        if not (session := self._sessions()).in_transaction():
+            return
         # An expired attribute would take a connection again as soon as the source reads it.
         expires, session.expire_on_commit = session.expire_on_commit, False
         try:
@@ -169,12 +171,26 @@ class SqlTable:
         finally:
             session.expire_on_commit = expires
 
-    def _take_back(self, row: Row, key: dict[str, Any]) -> None:
-        session = self._sessions()
+    def _inserted_with(self, row: Row) -> list[Row]:
+        """The new row, and what would be deleted with it. Nothing, if that would change an older row."""
+        state = sa.inspect(row)
+        cascade = [each for each, *_ in self._mapper.cascade_iterator("delete", state)]
+        children = [
+            child
+            for each in self._mapper.relationships
+            if each.direction is ONETOMANY
+            for child in state.attrs[each.key].history.added or ()
+        ]
+        touches_older = any(each is not None and sa.inspect(each).has_identity for each in cascade + children)
+        return [] if touches_older else [row, *cascade]
+
+    def _take_back(self, inserted: list[Row], key: dict[str, Any]) -> None:
+        session, row = self._sessions(), inserted[0]
         related = [vars(row).get(each.key) for each in self._mapper.relationships if not each.uselist]
-        session.delete(row)
-        session.flush()
-        make_transient(row)
+        with self.savepoint():
+            session.delete(row)
+        for each in inserted:
+            make_transient(each)
         for name, value in key.items():
             setattr(row, name, value)
         for parent in related:  # its collection would bring the row back
@@ -201,16 +217,30 @@ class SqlTable:
     def _on_primary(self) -> Iterator[Session]:
         """`bind_arguments` would not do: the usual `get_bind` for replicas does not take a `bind`."""
         session = self._sessions()
-        session.get_bind = lambda *args, **kwargs: self.bind
+        outer, session.get_bind = vars(session).get("get_bind"), lambda *args, **kwargs: self.bind
         try:
             yield session
         finally:
             del session.get_bind
+            if outer:
+                session.get_bind = outer
+
+    def _bind_for_writing(self) -> Any:
+        """A session that reads from a replica sends an UPDATE to the primary."""
+        return self._sessions().get_bind(mapper=self._mapper, clause=sa.update(self._table))
+
+    def _on_rows_tenant(self) -> AbstractContextManager[object]:
+        """If the session needs a request to find the row's database, the app's queries all go there."""
+        with suppress(Exception):
+            if self._bind_for_writing() is self.bind:
+                return nullcontext()
+        return self._on_primary()
 
     @contextmanager
     def _own_session(self) -> Iterator[None]:
         try:
-            yield
+            with self._on_rows_tenant():
+                yield
         finally:
             self._sessions.remove()
 

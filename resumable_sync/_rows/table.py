@@ -28,6 +28,7 @@ COLUMNS: dict[str, Any] = {
     "stream_timeout": None,
     "stream_lane": None,
     "stream_slot": None,
+    "stream_stopping": False,
 }
 
 

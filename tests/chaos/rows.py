@@ -34,7 +34,7 @@ class Run:
         settings = {"REDIS_URL": self.redis.url, "LEASE": "1.5", "SWEEP_INTERVAL": "1"}
         self.project = Project(stack, framework, postgres, control, **settings)
         self.sites = [
-            self.project.serve("gevent", "--preload"),
+            self.project.serve("gevent"),
             self.project.serve("gthread", "--threads", "40", "--preload"),
         ]
         for web in self.sites:

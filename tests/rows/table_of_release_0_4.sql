@@ -10,10 +10,11 @@ CREATE TABLE message (
     stream_ended_at BIGINT,
     stream_timeout REAL,
     stream_lane VARCHAR(64) UNIQUE,
-    stream_slot VARCHAR(64) UNIQUE
+    stream_slot VARCHAR(64) UNIQUE,
+    stream_stopping BOOLEAN DEFAULT 0 NOT NULL
 );
 INSERT INTO message VALUES
-    (1, 'aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa', 'failed', 'abc', 'Sorry.', '0123456789ab.352441c2', 1, 1799000000, NULL, NULL, NULL),
+    (1, 'aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa', 'failed', 'abc', 'Sorry.', '0123456789ab.352441c2', 1, 1799000000, NULL, NULL, NULL, 0),
     -- It has the lane "a", and the first slot of the owner "a".
     (2, 'bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb', 'running', 'abc', '', '0123456789ab+352441c2', 2, 9007199254740991, NULL,
-        'ca978112ca1bbdcafac231b39a23dc4da786eff8', 'ca978112ca1bbdcafac231b39a23dc4da786eff800000000');
+        'ca978112ca1bbdcafac231b39a23dc4da786eff8', 'ca978112ca1bbdcafac231b39a23dc4da786eff800000000', 0);

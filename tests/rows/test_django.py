@@ -377,3 +377,93 @@ def test_each_tenants_rows_are_started_and_swept_in_its_schema(project, postgres
         "MIDDLEWARE": ["django_tenants.middleware.main.TenantMainMiddleware"],
     }
     assert project(models, code, migrate=False, **settings) == [["running", "one 1"], ["done", "two 2"]]
+
+
+ENDLESS = """
+    import time
+
+    class Message(StreamedModel):
+        def stream_source(self):
+            while True:
+                yield "a"
+                time.sleep(0.05)
+"""
+
+
+def test_a_stop_that_has_committed_holds_though_redis_was_not_told(project):
+    code = """
+        from unittest import mock
+        (row := Message()).start_stream(lane="a")
+        next(get_context().resume_existing_stream(row.stream_id))
+        with mock.patch("resumable_sync._engine.Engine.cancel", side_effect=OSError), transaction.atomic():
+            row.stop_stream()
+        call_command("recover_streams", stdout=sys.stderr)
+        say(finish(row)[0])
+    """
+    assert project(ENDLESS, code) == "cancelled"
+
+
+def test_a_stop_after_a_commit_gives_its_connection_back(project, postgres):
+    code = """
+        (row := Message()).start_stream()
+        with transaction.atomic():
+            row.stop_stream()
+        say([connection.connection is None, Message.objects.get().stream_state])
+    """
+    assert project(ENDLESS, code, url=new_database(postgres)) == [True, "cancelled"]
+
+
+def test_a_task_in_a_transaction_can_be_stopped_from_another(project, postgres):
+    code = """
+        import threading
+        (row := Message()).reserve_stream()
+
+        def stop():
+            next(get_context().resume_existing_stream(row.stream_id))
+            with transaction.atomic():
+                row.stop_stream()
+
+        threading.Thread(target=stop, daemon=True).start()
+        with transaction.atomic():
+            state = row.run_stream()
+        say([state, Message.objects.get().stream_state])
+    """
+    assert project(ENDLESS, code, url=new_database(postgres)) == ["cancelled", "cancelled"]
+
+
+def test_the_save_stands_though_the_commit_refuses_what_stream_ended_wrote(project):
+    models = f"""{PLAIN}
+        def stream_ended(self, ending):
+            Note.objects.create(message_id=404)
+
+    class Note(models.Model):
+        message = models.ForeignKey(Message, models.CASCADE)
+    """
+    code = """
+        (row := Message()).start_stream()
+        say([finish(row), Note.objects.count()])
+    """
+    assert project(models, code) == [["done", "ab"], 0]
+
+
+def test_a_task_hides_its_callers_variables_and_is_refused_under_test_case(project):
+    models = """
+    import contextvars
+    user = contextvars.ContextVar("user", default="nobody")
+
+    class Message(StreamedModel):
+        def stream_source(self):
+            return [user.get()]
+    """
+    code = """
+        from django.test import TestCase
+        user.set("a stranger")
+        (row := Message()).reserve_stream()
+        row.run_stream()
+        row.refresh_from_db()
+        TestCase.setUpClass()
+        (other := Message()).reserve_stream()
+        pytest.raises(RuntimeError, other.run_stream).match("TransactionTestCase")
+        say(row.stream_text)
+    """
+    assert project(models, code) == "nobody"

@@ -188,3 +188,74 @@ def test_bad_set_up_gets_a_clear_error(project):
         say(stored())
     """
     assert project(code) == []
+
+
+def test_the_models_own_queries_go_to_the_rows_tenant(project, tmp_path):
+    code = f"""
+        tenant = sa.create_engine("sqlite:///{tmp_path}/tenant")
+        ReadsFromAReplica.get_bind = lambda *args, **kwargs: flask.g.get("engine", engine)
+        count = lambda: str(session.scalar(sa.select(sa.func.count(Message.id))))
+        Message.stream_source, ended = lambda self: [count()], []
+        Message.stream_ended = lambda self, ending: ended.append(count())
+        for each in (engine, tenant):
+            Base.metadata.create_all(each)
+        with app.app_context():
+            flask.g.engine = tenant
+            start(Message())
+            (row := Message()).reserve_stream()
+            session.commit()
+            row.run_stream()
+            say([session.scalars(sa.select(Message.stream_text)).all(), ended])
+    """
+    assert project(code) == [["1", "2"], ["1", "2"]]
+
+
+def test_a_refused_start_takes_back_what_is_new_and_nothing_else(project):
+    code = """
+        class File(Base):
+            __tablename__ = "file"
+            id = sa.Column(sa.Integer, primary_key=True)
+            name = sa.Column(sa.Text)
+            message_id = sa.Column(sa.ForeignKey("message.id"))
+
+        Message.files = orm.relationship(File, cascade="all")
+        Base.metadata.create_all(engine)
+        session.add(old := File(name="old"))
+        session.commit()
+        for file in (File(name="new"), old):
+            row = Message(files=[file])
+            pytest.raises(LimitExceeded, row.start_stream, owner="a", limit=0)
+            session.commit()
+        again = Message(files=[File(name="again")])
+        pytest.raises(LimitExceeded, again.start_stream, owner="a", limit=0)
+        start(again)
+        say([session.scalars(sa.select(File.name)).all(), stored()])
+    """
+    assert project(code) == [["old", "again"], [["", ""], ["done", "ab"]]]
+
+
+def test_the_save_stands_though_the_commit_refuses_what_stream_ended_wrote(project, postgres):
+    code = """
+        key = sa.ForeignKey("message.id", deferrable=True, initially="DEFERRED")
+        notes = sa.Table("note", Base.metadata, sa.Column("message_id", key))
+        Message.stream_ended = lambda self, ending: session.execute(notes.insert(), {"message_id": 404})
+        Base.metadata.create_all(engine)
+        start(Message())
+        say(stored())
+    """
+    assert project(code, new_database(postgres)) == [["done", "ab"]]
+
+
+def test_a_stop_that_is_not_committed_is_logged(project):
+    code = """
+        import logging
+        logging.getLogger("resumable_sync").addFilter(lambda record: said.append(record.getMessage()))
+        Base.metadata.create_all(engine)
+        (row := Message()).reserve_stream()
+        session.commit()
+        said = []
+        row.stop_stream()
+        session.remove()
+        say(["was not committed" in each for each in said])
+    """
+    assert project(code) == [True]

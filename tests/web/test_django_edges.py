@@ -173,3 +173,23 @@ def test_a_response_writes_the_session_back_only_if_that_has_changed(child):
     say(["sessionid" in client.get(f"/{{name}}").cookies for name in ("login", "follow", "changing", "page")])
     """
     assert child(code).hear() == [True, False, True, True]
+
+
+def test_a_response_does_not_bring_back_a_session_that_was_deleted_meanwhile(child):
+    code = f"""{SET_UP}
+    from resumable_sync.django import stream_response
+    settings.MIDDLEWARE = ["django.contrib.sessions.middleware.SessionMiddleware"]
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.cache"
+
+    def view(request, name):
+        request.session["user"] = "one"
+        if name == "follow":
+            request.session.delete()  # as a logout in another request does
+        return stream_response(request, "s", ["a"])
+
+    urlpatterns, client = [path("<name>", view)], Client()
+    settings.RESUMABLE_SYNC = {{"KEY_PREFIX": os.environ["PREFIX"]}}
+    replies = [client.get(f"/{{name}}") for name in ("login", "follow")]
+    say([[reply.status_code, "sessionid" in reply.cookies] for reply in replies])
+    """
+    assert child(code).hear() == [[200, True], [200, False]]

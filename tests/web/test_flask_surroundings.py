@@ -514,3 +514,27 @@ def test_run_does_not_wait_for_ever_for_a_save_that_its_session_blocks(app, conn
 
     background(job).result(30)
     wait_until(lambda: context.info("s").saved)
+
+
+def test_a_response_does_not_bring_back_a_session_that_was_deleted_meanwhile(app, context):
+    class OnTheServer(SecureCookieSessionInterface):
+        def open_session(self, app, request):
+            sid = request.cookies.get("session")
+            opened = self.session_class(stored.get(sid))
+            opened.sid = sid if sid in stored else "new"
+            return opened
+
+        def save_session(self, app, session, response):
+            stored[session.sid] = dict(session)
+
+    @app.get("/follow")
+    def follow():
+        session.permanent = True
+        stored.clear()  # as a logout in another request does
+        return app.streams.response("s")
+
+    app.session_interface, stored, client = OnTheServer(), {"old": {"user": 1}}, app.test_client()
+    context.run("s", ["a"])
+    client.set_cookie("session", "old")
+    assert (client.get("/follow").status_code, stored) == (200, {})
+    assert (client.get("/follow").status_code, list(stored)) == (200, ["new"])
