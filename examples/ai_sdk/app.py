@@ -4,37 +4,28 @@ import json
 import os
 import secrets
 import time
-from dataclasses import dataclass, field
-from functools import partial
+from pathlib import Path
 
 from flask import Flask, request, session
+from flask_sqlalchemy import SQLAlchemy
 
-from resumable_sync import Ending
+from resumable_sync import BackendUnavailable, LaneBusy
 from resumable_sync.flask import ResumableStreams
 from resumable_sync.http import sse
+from resumable_sync.sqlalchemy import StreamedMixin
 
-app = Flask(__name__)
+app = Flask(__name__, instance_path=os.environ.get("INSTANCE_PATH"))
 app.config.update(
-    SECRET_KEY=os.environ.get("SECRET_KEY") or secrets.token_hex(),
     SESSION_COOKIE_NAME="ai_sdk",
     SESSION_COOKIE_SAMESITE="Lax",
+    SQLALCHEMY_DATABASE_URI="sqlite:///chats.sqlite3",  # in the instance folder
     RESUMABLE_SYNC_URL=os.environ.get("REDIS_URL") or "memory://",
 )
-streams = ResumableStreams(app)
-
-
-@dataclass
-class Chat:
-    active_stream_id: str | None = None
-    answers: list[str] = field(default_factory=list)
-
-
-chats: dict[tuple[str, str], Chat] = {}  # stands for your database, which all workers share
-
-
-def chat_key(chat_id: str) -> tuple[str, str]:
-    """The client chooses a chat's id, so it counts only together with the user."""
-    return session.setdefault("user", secrets.token_urlsafe(16)), chat_id
+db = SQLAlchemy(app)
+streams = ResumableStreams(app, session=db.session)
+if not (key := Path(app.instance_path, "secret_key")).exists():  # kept, so that a restart loses no chat
+    key.write_text(secrets.token_hex())
+app.secret_key = key.read_text()
 
 
 def model(question: str):
@@ -45,49 +36,72 @@ def model(question: str):
         yield f"{number}… "
 
 
-def ui_message_stream(stream_id: str, question: str):
-    yield sse({"type": "start", "messageId": stream_id})
-    yield sse({"type": "text-start", "id": "text"})
-    for delta in model(question):
-        yield sse({"type": "text-delta", "id": "text", "delta": delta})
-    yield sse({"type": "text-end", "id": "text"})
-    yield sse({"type": "finish"})
-    yield sse("[DONE]")
+class Message(StreamedMixin, db.Model):
+    id = db.Column(db.Integer, primary_key=True)
+    visitor = db.Column(db.String(32), index=True)  # stands for your user
+    chat = db.Column(db.Text)  # the client chooses this id, so it counts only together with the visitor
+    question = db.Column(db.Text)
+    stream_format = "ai-sdk"
+    stream_recovers = True  # after a deploy or a kill, ask again
+
+    def stream_source(self):
+        yield sse({"type": "start", "messageId": self.stream_id})  # so that the client can name it to Stop
+        yield sse({"type": "text-start", "id": "text"})
+        for delta in model(self.question):
+            yield sse({"type": "text-delta", "id": "text", "delta": delta})
+        yield sse({"type": "text-end", "id": "text"})
+        yield sse({"type": "finish"})
+        yield sse("[DONE]")
+
+    def as_ui_messages(self) -> list[dict]:
+        """An unfinished answer is left out, since the client resumes it."""
+        parts = [json.loads(each.data) for each in self.stream_events if each.data != "[DONE]"]
+        turns = [(f"question-{self.id}", "user", self.question)]
+        if self.stream_state != "running":
+            turns.append((self.stream_id, "assistant", "".join(part.get("delta", "") for part in parts)))
+        return [
+            {"id": id, "role": role, "parts": [{"type": "text", "text": text}]} for id, role, text in turns
+        ]
 
 
-def save(chat: Chat, ending: Ending):
-    parts = [json.loads(chunk.removeprefix("data:")) for chunk in ending.chunks if chunk != sse("[DONE]")]
-    chat.answers.append("".join(part.get("delta", "") for part in parts))
-    if chat.active_stream_id == ending.stream_id:
-        chat.active_stream_id = None  # or every page load would replay a message that is saved
+def mine():
+    return db.select(Message).filter_by(visitor=session.get("visitor", ""))
+
+
+streams.add_routes("/streams/", Message, mine)
 
 
 @app.post("/api/chat")
 def send():
-    body = request.get_json()
-    question = "".join(piece.get("text", "") for piece in body["messages"][-1]["parts"])
-    chat = chats.setdefault(chat_key(body["id"]), Chat())
-    stream_id = chat.active_stream_id = secrets.token_urlsafe(16)
-    source = ui_message_stream(stream_id, question)
-    return streams.response(stream_id, source, format="ai-sdk", on_end=partial(save, chat))
+    body, visitor = request.get_json(), session.setdefault("visitor", secrets.token_hex(16))
+    typed = "".join(piece.get("text", "") for piece in body["messages"][-1]["parts"])
+    # JSON can hold half an emoji, which no database takes.
+    chat, question = (text.encode(errors="replace").decode() for text in (body["id"], typed))
+    message = Message(visitor=visitor, chat=chat, question=question)
+    try:
+        message.start_stream(lane=f"{visitor}:{chat}")
+    except LaneBusy:
+        return "Wait for your last answer, or stop it.", 409
+    except BackendUnavailable:
+        return "The chat could not answer. Try again in a moment.", 503
+    db.session.commit()
+    return message.stream_response()
+
+
+@app.get("/api/chat/<chat_id>")
+def history(chat_id: str):
+    messages = db.session.scalars(mine().filter_by(chat=chat_id).order_by(Message.id))
+    return [each for message in messages for each in message.as_ui_messages()]
 
 
 @app.get("/api/chat/<chat_id>/stream")
 def resume(chat_id: str):
-    return streams.response(chats.get(chat_key(chat_id), Chat()).active_stream_id, format="ai-sdk")
+    running = db.session.scalar(mine().filter_by(chat=chat_id, stream_state="running"))
+    return running.stream_response() if running else ("", 204)
 
 
-@app.post("/api/chat/<chat_id>/stop")
-def stop(chat_id: str):
-    """The client names the stream (its message's id), so that a late Stop cannot hit the next answer.
-
-    A stopped message ends with a `data-stopped` part. A client with `sendAutomaticallyWhen` must look for it:
-    `!messages.at(-1).parts.some((part) => part.type === "data-stopped") && ...`
-    """
-    active = chats.get(chat_key(chat_id), Chat()).active_stream_id
-    meant = active is not None and active == request.get_json().get("activeStreamId")
-    return {"stopped": meant and streams.context.cancel(active)}
-
+with app.app_context():
+    db.create_all()
 
 if __name__ == "__main__":
     app.run(port=int(os.environ.get("PORT", 8000)))

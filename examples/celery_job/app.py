@@ -1,7 +1,6 @@
 """Starts Redis (unless REDIS_URL is set), a worker and a web server: scripts/demo celery_job."""
 
 import os
-import secrets
 import shutil
 import signal
 import socket
@@ -28,7 +27,6 @@ def leave(*_: object) -> None:
 def main() -> None:
     for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the last comes when the terminal closes
         signal.signal(name, leave)
-    os.environ.setdefault("SECRET_KEY", secrets.token_hex())
     with ExitStack() as stack:
         if not os.environ.get("REDIS_URL"):
             if not shutil.which("redis-server"):
@@ -37,6 +35,7 @@ def main() -> None:
                 port = probe.getsockname()[1]
             start(stack, "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "")
             os.environ["REDIS_URL"] = f"redis://127.0.0.1:{port}"
+        start(stack, sys.executable, "job.py").wait()  # which makes the table
         start(stack, sys.executable, "-m", "celery", "-A", "job.celery", "worker", "--concurrency=2")
         web_port = os.environ.get("PORT", "8000")
         start(stack, sys.executable, "-m", "flask", "--app", "job:web", "run", "--port", web_port).wait()

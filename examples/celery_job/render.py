@@ -9,5 +9,5 @@ for page in range(1, pages + 1):
         print(f"\rPage {page} of {pages}: {percent}%", end="", flush=True)
         time.sleep(0.05)
     print(f"\rPage {page} of {pages}: \x1b[32mrendered\x1b[0m", flush=True)
-    if attempt == 0 and page == pages // 4:
+    if attempt == 1 and page == pages // 4:
         sys.exit("\x1b[31mThe font server did not answer.\x1b[0m")

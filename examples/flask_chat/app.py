@@ -1,117 +1,71 @@
 """A chat whose answers survive a reload and, with a real Redis, their server. Run it with scripts/demo."""
 
 import os
-import secrets
 from contextlib import suppress
-from functools import partial
-from itertools import takewhile
 
-from database import Message, db, set_up
-from flask import Flask, abort, render_template, request
+from flask import Flask, redirect, render_template, request
+from flask_sqlalchemy import SQLAlchemy
 from login import tokens
 from model import answer
+from sqlalchemy.exc import OperationalError
 
-from resumable_sync import (
-    BackendUnavailable,
-    Ending,
-    LimitExceeded,
-    PublicError,
-    StreamExpired,
-    StreamNotFound,
-)
+from resumable_sync import BackendUnavailable, LaneBusy
 from resumable_sync.flask import ResumableStreams
+from resumable_sync.sqlalchemy import StreamedMixin
 
 app = Flask(__name__, instance_path=os.environ.get("INSTANCE_PATH"))
 app.config["RESUMABLE_SYNC_URL"] = os.environ.get("REDIS_URL") or "memory://"  # which suits one process only
-set_up(app)
-streams = ResumableStreams(app)
+app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite:///answers.sqlite3"  # in the instance folder
+db = SQLAlchemy(app)
+streams = ResumableStreams(app, session=db.session)
 
 
-@app.post("/messages")
-def ask():
-    question = str(request.get_json().get("question", "")).strip()[:2000]
-    if not question:
-        return {"problem": "Type a question first."}, 400
-    message = Message(id=secrets.token_urlsafe(16), user=tokens()[0], question=question)
-    db.session.add(message)
-    streams.context.start(message.id, source_of(message), on_end=save)
-    db.session.commit()  # the model is asked only once this view has succeeded
-    return message.as_json(), 201
+class Message(StreamedMixin, db.Model):
+    id = db.Column(db.Integer, primary_key=True)
+    chat = db.Column(db.String(64), index=True)  # a visitor's first token
+    question = db.Column(db.Text)
+    stream_recovers = True  # after a deploy or a kill, ask again
+
+    def stream_source(self):
+        earlier = (
+            db.select(Message).where(Message.chat == self.chat, Message.id < self.id).order_by(Message.id)
+        )
+        history = []
+        for each in db.session.scalars(earlier):
+            history += [("user", each.question), ("assistant", each.stream_text)]
+        turns = [*history, ("user", self.question)]
+        return answer([{"role": role, "content": text} for role, text in turns if text])
 
 
-def source_of(message: Message):
-    return partial(answer, history(until=message))
+def mine():
+    return db.select(Message).where(Message.chat.in_(tokens())).order_by(Message.id)
 
 
-def save(ending: Ending):
-    """Runs however an attempt ends, before the page hears of that. A later attempt's save must stay."""
-    newest = (
-        ending.attempt - 1 if ending.state == "lost" else ending.attempt
-    )  # the latest that this may overwrite
-    row = db.update(Message).where(Message.id == ending.stream_id, Message.attempt <= newest)
-    problem = ending.error.message if isinstance(ending.error, PublicError) else None
-    db.session.execute(
-        row.values(answer=ending.text, state=ending.state, problem=problem, attempt=ending.attempt)
-    )
-    db.session.commit()
-
-
-@app.get("/messages/<message_id>/stream")
-def follow(message_id: str):
-    """If the answer's worker has died, this one takes it up."""
-    return streams.response(message_id, format="json", recover=source_of(own(message_id)), on_end=save)
-
-
-@app.post("/messages/<message_id>/stop")
-def stop(message_id: str):
-    return {"stopped": streams.context.cancel(own(message_id).id)}
-
-
-@app.get("/messages/<message_id>")
-def one(message_id: str):
-    return so_far(own(message_id))
-
-
-@app.get("/messages")
-def messages():
-    return [so_far(message) for message in chat()]
+streams.add_routes("/streams/", Message, mine)
 
 
 @app.get("/")
 def page():
-    return render_template("chat.html", messages=messages()), {"Cache-Control": "no-store"}  # for Back
+    return render_template("chat.html", turns=db.session.scalars(mine()).all()), {"Cache-Control": "no-store"}
 
 
-def so_far(message: Message) -> dict:
-    """An answer that is running, or was lost and may be recovered, has its text in Redis."""
-    if message.state in ("running", "lost"):
-        with suppress(BackendUnavailable, StreamNotFound, StreamExpired):
-            now = streams.context.snapshot(message.id)
-            return {**message.as_json(), "answer": now.text, "cursor": now.cursor, "state": "running"}
-    return message.as_json()
+@app.post("/")
+def ask():
+    question = request.form.get("question", "").strip()
+    if not 0 < len(question) <= 2000:
+        return "A question needs 1 to 2,000 characters.", 400
+    try:
+        Message(chat=tokens()[0], question=question).start_stream(lane=tokens()[0])
+    except LaneBusy:
+        return "Wait for your last answer, or stop it.", 409
+    except BackendUnavailable:
+        return "The chat could not answer. Try again in a moment.", 503
+    db.session.commit()  # the model is asked only once this view has succeeded
+    return redirect("/")
 
 
-@app.errorhandler(BackendUnavailable)
-@app.errorhandler(LimitExceeded)
-def unavailable(error):
-    return {"problem": "The chat cannot do that just now. Try again in a moment."}, 503
-
-
-def own(message_id: str) -> Message:
-    message = db.session.get(Message, message_id)
-    return message if message and message.user in tokens() else abort(404)
-
-
-def chat() -> list[Message]:
-    theirs = db.select(Message).where(Message.user.in_(tokens()))
-    return list(db.session.scalars(theirs.order_by(Message.asked_at)))
-
-
-def history(until: Message) -> list[dict]:
-    earlier = takewhile(lambda each: each is not until, chat())
-    turns = [turn for each in earlier for turn in [("user", each.question), ("assistant", each.answer)]]
-    return [{"role": role, "content": text} for role, text in [*turns, ("user", until.question)] if text]
-
+with app.app_context(), suppress(OperationalError):  # another worker has just made the table
+    db.create_all()
 
 if __name__ == "__main__":
     app.run(port=int(os.environ.get("PORT", 8000)))

@@ -55,7 +55,7 @@ def follow(table: Table, row: Row | None, environ: Mapping[str, Any]) -> StreamR
     else:
         exchange = _EndedExchange(engine, environ, arguments, row)
     headers = {}
-    if exchange.method == "POST":  # where a client that is cut off can go on, without a second POST
+    if exchange.method == "POST" or exchange.resumable == "start":  # where a client can go on after a cut
         with suppress(RuntimeError):
             headers["Content-Location"] = table.url_of(row.stream_id)
     return exchange.respond(row.stream_id, headers)
@@ -70,10 +70,8 @@ def follow_afresh(table: Table, stream_id: str | None, environ: Mapping[str, Any
 def stop(table: Table, row: Row) -> StreamResponse:
     if row.stream_state not in UNFINISHED:
         return _json(200, {"stopped": False})
-    answer = Answer(table, row)
-    table.release()
     try:
-        return _json(200, {"stopped": answer.stop()})
+        return _json(200, {"stopped": Answer(table, row).stop()})
     except BackendUnavailable:
         return _json(503, {"error": "Streams are unavailable for now."})
 

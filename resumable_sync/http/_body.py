@@ -23,7 +23,7 @@ from .._following.positions import Position
 from .._process.monitor import logger
 from .._states import StreamState
 from . import _held
-from ._formats import Encoder, End, come_back
+from ._formats import Encoder, End, come_back, mark
 from ._recovery import Recovering
 
 _STATES: dict[type, StreamState] = {StreamFailed: StreamState.FAILED, StreamCancelled: StreamState.CANCELLED}
@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     reconnects: bool  # the client comes back if the response closes without an end
     recovery: Recovering | None
     last_event_id: str  # as the client has it, though the text may have gone on under another life
+    marks: bool  # the client is `resumableFetch`, which cannot start over
 
 
 class Body:
@@ -55,9 +56,10 @@ class Body:
         self._reopen = reopen
         self._render, self._encoder_class = settings.render, settings.encoder
         self._reconnects, self._recovery = settings.reconnects, settings.recovery
+        self._marks = settings.marks
         self._heartbeat = settings.heartbeat if settings.encoder.heartbeat else None
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
-        self._closed = False
+        self._closed = self._render_failed = False
         self._follower = follower
         self._pull: Callable[[float | None], list[str] | None] = follower.pull
         self._begin_text(settings.last_event_id)
@@ -87,6 +89,10 @@ class Body:
         self._follower.close()
         _held.release(self)
         self._hand_over()
+
+    @property
+    def start(self) -> Position:
+        return self._start
 
     def give_way(self) -> None:
         """Send what is ready, tell the client to come back, and close. Any thread may call it."""
@@ -173,6 +179,10 @@ class Body:
         else:
             text = self._encoder.chunks(chunks, state.life, state.offset)
         self._has_sent = self._has_sent or "\nid: " in text
+        if self._marks and text and self._encoder.can_be_resumed:
+            held_back = self._encoder.held_back
+            if not (self._render and (held_back or self._render_failed)):  # its lengths are not the stream's
+                text += mark(Position(state.life, state.offset - held_back).cursor)
         return text
 
     def _rendered(self, render: Callable[[str], object], chunks: list[str], life: str, end: int) -> str:
@@ -184,6 +194,7 @@ class Body:
                     raise TypeError(f"render must return a str, not {type(text).__name__}")
             except Exception:  # it ends this response after the chunks before it, and leaves the stream alone
                 logger.exception("render failed for stream %r", stream_id := self._follower.keys.stream_id)
+                self._render_failed = True
                 self._pull = partial(_raise, StreamFailed(stream_id, "render failed", offset))
                 break
             offset += len(chunk)
@@ -206,9 +217,7 @@ class Body:
         if chunks is None and self._recovered(lost=False):
             return self._encoder.heartbeat
         if chunks is None:
-            text = (
-                self._encoder.end(End(StreamState.DONE, None, state.unsaved), state.life, state.offset) or ""
-            )
+            text = self._end(End(StreamState.DONE, None, state.unsaved), state.offset) or ""
         elif self._reconnects:
             text = come_back(POLL_MILLISECONDS, None if self._has_sent else self._start)
         else:
@@ -217,6 +226,10 @@ class Body:
         if not text:
             raise StopIteration
         return text
+
+    def _end(self, end: End, offset: int) -> str | None:
+        text = self._encoder.end(end, self._follower.state.life, offset)
+        return f"{text}{mark('end')}" if self._marks else text
 
     def _interrupt(self, error: ResumableStreamError) -> str:
         if self._closed:  # the ending has been sent, and the follower repeats it
@@ -231,7 +244,11 @@ class Body:
             error = another
         # A worker that was killed may have shown this client text that it never stored.
         has_too_much = self._has_cursor and self._follower.state.past_the_text
-        if (has_too_much or isinstance(error, StreamRestarted)) and self._encoder.event_source:
+        if (
+            (has_too_much or isinstance(error, StreamRestarted))
+            and self._encoder.event_source
+            and not self._marks
+        ):
             try:
                 self._follow_again(Position())
                 self._begin_text()
@@ -243,7 +260,8 @@ class Body:
             except ResumableStreamError as another:
                 error = another
         text: str | None
-        if isinstance(error, BackendUnavailable | LimitExceeded) and self._reconnects:
+        # After a restart, the next request of `resumableFetch` is told whether its position still holds.
+        if isinstance(error, BackendUnavailable | LimitExceeded | StreamRestarted) and self._reconnects:
             text = come_back(POLL_MILLISECONDS, None if self._has_sent else self._start)
         elif isinstance(error, BackendUnavailable | LimitExceeded | StreamRestarted):
             text = self._encoder.broken("restarted" if isinstance(error, StreamRestarted) else "unavailable")
@@ -252,9 +270,7 @@ class Body:
             offset = error.offset if isinstance(error, StreamFailed) else state.offset
             end = End(_STATES.get(type(error), StreamState.LOST), message, state.unsaved)
             # The text may yet go on, and then a half event that was dropped here must be sent whole.
-            text = self._encoder.end(
-                end, state.life, offset - (0 if self._render else self._encoder.held_back)
-            )
+            text = self._end(end, offset - (0 if self._render else self._encoder.held_back))
         self.close()
         if text is None:
             raise error  # the server drops the connection, and the client sees that the text is cut

@@ -65,6 +65,11 @@ def come_back(milliseconds: int, position: Position | None) -> str:
     return f"{retry}id: {position.cursor}\n\n" if position and position != Position() else f"{retry}\n"
 
 
+def mark(position: str) -> str:
+    """`resumableFetch` passes text on only up to such a line. `position` is a cursor, or `"end"`."""
+    return f": resumable-at {position}\n"
+
+
 class End(NamedTuple):
     state: StreamState
     message: str | None = None  # of a PublicError
@@ -95,6 +100,11 @@ class Encoder:
     def held_back(self) -> int:
         """How many characters it has been given and has not sent."""
         return 0
+
+    @property
+    def can_be_resumed(self) -> bool:
+        """Whether a new encoder could go on from what this one has sent."""
+        return True
 
     def chunks(self, chunks: list[str], life: str, end: int) -> str:
         """`end` is the offset after the last chunk."""

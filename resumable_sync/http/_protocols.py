@@ -3,6 +3,7 @@
 import json
 from typing import Any, ClassVar, Literal
 
+from .._following.positions import position_of
 from .._states import StreamState
 from ._formats import Encoder, End, FramedEncoder, JsonEncoder, RawEncoder, sse
 
@@ -52,6 +53,10 @@ class _AgUi(_Protocol):
         self._first_id = f"id: {start}\n"
         self._has_failed = False
 
+    @property
+    def can_be_resumed(self) -> bool:
+        return not self._has_failed  # or the next response would add a second error
+
     def _event(self, text: str, life: str, offset: int) -> str:
         event = super()._event(text, life, offset)
         if not event.endswith("\n\n"):  # a comment
@@ -70,7 +75,10 @@ class _AgUi(_Protocol):
 class _AiSdk(_Protocol):
     headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
     missing_is_error = False
-    _has_begun = False
+
+    def __init__(self, start: str) -> None:
+        super().__init__(start)
+        self._has_begun = position_of(0, start).past_start
 
     def _event(self, text: str, life: str, offset: int) -> str:
         event = super()._event(text, life, offset)

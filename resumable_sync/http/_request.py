@@ -9,7 +9,7 @@ from .._options import count
 from .._states import StreamState
 from ._formats import END_MARK, PROVISIONAL
 
-_PARAMETERS = ("lastEventId", "resumeAt", "textId", "poll", "describe")
+_PARAMETERS = ("lastEventId", "resumeAt", "textId", "poll", "describe", "resumable")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
@@ -19,6 +19,7 @@ class Start(NamedTuple):
     after_end: bool = False
     given: bool = True  # the request names a position, be it 0
     told: StreamState | None = None  # with `after_end`: that ending, if it may yet change
+    event_id: str = ""  # as the client has sent it, in lower case
 
     @property
     def resumes(self) -> bool:
@@ -50,7 +51,13 @@ def start_of(
             position = position_of(0, cursor.removesuffix(f".{told}") if told else cursor)
         except ValueError:
             raise ValueError("The last event id is not one that this server sent.") from None
-        return Start(position, from_event=True, after_end=len(cursor) < len(event_id), told=told)
+        return Start(
+            position,
+            from_event=True,
+            after_end=len(cursor) < len(event_id),
+            told=told,
+            event_id=event_id.lower(),
+        )
 
     try:
         offset = Utf16Offset(count("resumeAt", resume_at or 0, least=0))

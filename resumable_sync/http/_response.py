@@ -4,12 +4,14 @@ import contextvars
 import logging
 import math
 import re
+import string
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple, Unpack
+from urllib.parse import quote
 from wsgiref.types import StartResponse, WSGIEnvironment
 from wsgiref.util import is_hop_by_hop
 
@@ -27,7 +29,7 @@ from .._request.surroundings import keep_session, running_view
 from .._states import Phase, StreamState
 from . import _held
 from ._body import POLL_MILLISECONDS, Body, Settings
-from ._formats import End, come_back
+from ._formats import End, come_back, mark
 from ._protocols import ENCODERS, Format, format_name
 from ._recovery import Recover, Recovering, Recovery, checked_recover
 from ._request import Start, asks_to_poll, parameters_of, start_of
@@ -132,12 +134,22 @@ class Exchange:
         self._arguments = arguments
         self._encoder = ENCODERS[arguments.format]
         accepts_events = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
-        self.reconnects = self._encoder.event_source and self.method == "GET" and accepts_events
+        # `resumableFetch` first asks where to read, and then reads there.
+        self.resumable = self._parameters["resumable"] if self._encoder.heartbeat else ""
+        self._marks = self.resumable == "1" and self.method == "GET"
+        self._starts_over = self._encoder.event_source and not self._marks
+        self.reconnects = self._marks or (
+            self._encoder.event_source and self.method == "GET" and accepts_events and not self.resumable
+        )
+        self._location = ""
 
     def respond(self, stream_id: StreamId | None, extra_headers: Mapping[str, str]) -> StreamResponse:
         if servers.is_development_server(self._environ):
             shutdown.be_impatient()
         keep_session(self._environ)
+        self._location = next(
+            (value for name, value in extra_headers.items() if name.lower() == "content-location"), ""
+        )
         try:
             response = self._response_for(stream_id)
         finally:
@@ -172,10 +184,10 @@ class Exchange:
             except BackendUnavailable:
                 phase = Phase.UNREACHABLE
             if phase is Phase.DELETED:
-                text = self._encoder("").end(
-                    End(StreamState.CANCELLED), start.position.life, start.position.offset
-                )
-                return self._streaming([f"{self._description()}{text}".encode()])
+                encoder, position = self._encoder(start.position.cursor), start.position
+                text = encoder.end(End(StreamState.CANCELLED), start.position.life, position.offset)
+                last_line = mark("end") if self._marks else ""
+                return self._streaming([f"{self._description(start)}{text}{last_line}".encode()])
             if phase is not Phase.UNKNOWN:
                 return self.unavailable(start)
         return self._missing(start, 404, "There is no such stream.")
@@ -231,10 +243,16 @@ class Exchange:
         phase = follower.page.phase if follower.page else Phase.RUNNING
         last_event_id = start.position.cursor if start.from_event else ""
         settings = Settings(
-            self._encoder, arguments.heartbeat, arguments.render, self.reconnects, recovery, last_event_id
+            self._encoder,
+            arguments.heartbeat,
+            arguments.render,
+            self.reconnects,
+            recovery,
+            last_event_id,
+            self._marks,
         )
         body = Body(
-            follower, partial(self.follow, keys, poll=poll), settings, self._description(), reset=reset
+            follower, partial(self.follow, keys, poll=poll), settings, self._description(start), reset=reset
         )
         if start.after_end and not (reset or phase.live or body.has_news(start.told)):
             body.close()
@@ -242,9 +260,16 @@ class Exchange:
         if phase is Phase.LOST and self.reconnects and self.uses_redis and self.engine.store.client.just_back:
             body.close()
             return self.unavailable(start)
+        if self.resumable == "start" and (self._location or self.method == "GET"):
+            body.close()
+            cursor = last_event_id or body.start.cursor
+            return self._streaming(
+                [f": resumable {cursor} {quote(self._location, safe=string.punctuation)}\n".encode()]
+            )
         page = follower.page
+        can_start_over = self._encoder.can_start_over and not self._marks
         may_be_replaced = page and (page.replaying or (recovery and phase is Phase.LOST))
-        if page and may_be_replaced and not (self._encoder.can_start_over or start.resumes):
+        if page and may_be_replaced and not (can_start_over or start.position.past_start):
             body.wait_for_replay(page.length)
         time_limit = servers.time_for_response(self._environ, reconnects=self.reconnects)
         if view := running_view():  # a server counts from the start of the request
@@ -269,7 +294,7 @@ class Exchange:
         try:
             return self._open(keys, start, poll), False
         except StreamRestarted:
-            if not (start.from_event and self._encoder.event_source):
+            if not (start.from_event and self._starts_over):
                 raise
             return self.follow(keys, Position(), poll=poll), True
 
@@ -292,11 +317,12 @@ class Exchange:
             self._unused_source = source
             raise
 
-    def _description(self) -> str:
+    def _description(self, start: Start) -> str:
         """For follow.js. A comment, since a page on another origin may be unable to read a header."""
         if not (self._parameters["describe"] and self._encoder.heartbeat):
             return ""
-        return f": format={self._arguments.format} heartbeat={self._arguments.heartbeat or 0}\n"
+        heartbeat = self._arguments.heartbeat or 0
+        return f": format={self._arguments.format} heartbeat={heartbeat}\n: after={start.event_id}\n"
 
     def _streaming(self, body: Iterable[bytes]) -> StreamResponse:
         return StreamResponse(200, {**self._encoder.headers, **_UNBUFFERED}, body)
@@ -307,7 +333,11 @@ class Exchange:
             servers.uncount_request(self._environ)
 
     def _missing(self, start: Start, status: int, text: str) -> StreamResponse:
-        return _plain(status, text) if self._encoder.missing_is_error and not start.after_end else _plain(204)
+        return (
+            _plain(status, text)
+            if (self._encoder.missing_is_error or self._marks) and not start.after_end
+            else _plain(204)
+        )
 
     def unavailable(self, start: Start) -> StreamResponse:
         if start.after_end:

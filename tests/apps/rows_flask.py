@@ -8,6 +8,7 @@ from resumable_sync.flask import ResumableStreams
 from resumable_sync.sqlalchemy import StreamedMixin
 
 from . import rows_common as common
+from . import steered
 
 app, celery = Flask(__name__), common.celery
 app.config.update({f"RESUMABLE_SYNC_{name}": value for name, value in common.OPTIONS.items()})
@@ -124,6 +125,30 @@ def change(pk, action):
         db.session.delete(message if action == "delete" else message.chat)
     db.session.commit()
     return ""
+
+
+pages = []
+
+
+@app.post("/echo")
+def keep_page():
+    pages.append(request.get_data())
+    return str(len(pages) - 1)
+
+
+@app.get("/echo/<int:number>")
+def page(number):
+    return pages[number]
+
+
+@app.get("/note/<name>/<what>")
+def note(name, what):
+    return steered.note(name, what) or ""
+
+
+@app.get("/plain/<stream_id>")
+def plain(stream_id):
+    return streams.response(stream_id, format="json")
 
 
 @celery.task(**common.TASK)

@@ -43,6 +43,7 @@ def stream(stream_id):
         "decorated": lambda: stream_with_context(lambda: make()),
     }
     headers = {"Connection": "keep-alive", "cache-control": "no-cache", "X-Worker": str(os.getpid())}
+    headers |= {"Content-Location": request.args["location"]} if "location" in request.args else {}
     source = sources[request.args.get("start")]()
     return streams.response(stream_id, source, headers=headers, **steered.options(request.args))
 

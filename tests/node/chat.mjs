@@ -53,8 +53,7 @@ result.failed = view(failing);
 const stopped = open("three");
 const sending = stopped.sendMessage({ text: "count" });
 while (!view(stopped).answers[0]) await new Promise((resolve) => setTimeout(resolve, 10));
-const body = JSON.stringify({ activeStreamId: stopped.lastMessage.id });
-await flakyFetch(`${api}/three/stop`, { method: "POST", headers: { "content-type": "application/json" }, body });
+await flakyFetch(`${process.argv[2]}/streams/${stopped.lastMessage.id}/stop`, { method: "POST" });
 await sending;
 result.stopped = view(stopped);
 

@@ -2,5 +2,6 @@
 import { json } from "node:stream/consumers";
 
 const [module, code, argument] = await json(process.stdin);
-globalThis.follow = (await import(`data:text/javascript,${encodeURIComponent(module)}`)).follow;
+globalThis.module = `data:text/javascript,${encodeURIComponent(module)}`;
+Object.assign(globalThis, await import(globalThis.module));
 console.log(JSON.stringify(await eval(code)(argument)));

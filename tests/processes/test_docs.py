@@ -57,7 +57,6 @@ url = "/jobs/" + client.post("/jobs").json()["id"]
 with contextlib.redirect_stdout(io.StringIO()) as printed:
     assert print_log(client, url) == "done"
 assert printed.getvalue() == "<built>\\n"
-assert "&lt;built&gt;" in client.get(url + "/html").text
 """,
     "docs/guide-operations.md": """
 import shlex, subprocess

@@ -21,12 +21,18 @@ def example(name, port=None, **env):
             yield SimpleNamespace(url=f"http://127.0.0.1:{port}", process=process)
 
 
-def wait_for_more(page, selector=".answer"):
-    length = len(page.text_content(selector))
-    page.wait_for_function(f"document.querySelector('{selector}').textContent.length > {length + 30}")
+def wait_for_more(page):
+    length = len(page.text_content("resumable-stream"))
+    page.wait_for_function(f"document.querySelector('resumable-stream').textContent.length > {length + 10}")
 
 
-def ending(page, selector=".answer"):
-    state = page.locator(".state, #state").first
-    expect(state).to_have_text(re.compile("done|failed|cancelled|lost|gone"))
-    return state.text_content(), page.text_content(selector)
+def ending(page):
+    """The state and text of the page's last answer, once that has ended."""
+    answer = page.locator("resumable-stream").last
+    expect(answer).to_have_attribute("state", re.compile("done|failed|cancelled|lost"))
+    return answer.get_attribute("state"), answer.text_content()
+
+
+def let_leases_run_out(server):
+    for key in server.client.keys("*:state"):
+        server.client.hset(key, "deadline", 1)

@@ -8,6 +8,7 @@ from importlib.resources import files
 from .processes import TESTS, program
 
 FOLDER = TESTS / "node"
+STATIC = files("resumable_sync") / "static/resumable_sync"
 
 
 def modules():
@@ -31,7 +32,10 @@ def node(script, *arguments, given=None):
     return json.loads(done.stdout)
 
 
+def follow_js():
+    return (STATIC / "follow.js").read_text()
+
+
 def with_follow(code, argument):
-    """Calls the JavaScript function in `code`, which can use `follow`."""
-    module = (files("resumable_sync") / "static/resumable_sync/follow.js").read_text()
-    return node("follow.mjs", given=[module, code, argument])
+    """Calls the JavaScript function in `code`, which can use what follow.js exports."""
+    return node("follow.mjs", given=[follow_js(), code, argument])

@@ -1,140 +1,220 @@
-"""What people do to the example pages: double clicks, Back, second tabs, and servers that go away."""
+"""The examples in a real browser: reloads, second tabs, double presses, and servers that go away."""
 
+import contextlib
+import os
+import re
+import runpy
 import signal
-from contextlib import suppress
+import sys
 
-import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect
-from support.examples import ending, example
+from support.examples import EXAMPLES, ending, example, let_leases_run_out, wait_for_more
 from support.model import model
-from support.processes import program
+from support.processes import free_port, kill_tree, program, running
 from support.waiting import wait_until
+from support.web import GUNICORN, nginx
 
-SHOW_AGAIN = "document.dispatchEvent(new Event('visibilitychange'))"  # headless tabs are never hidden
-CHATS = {"flask_chat": ".question", "django_chat": "#answer"}
+ANSWER = runpy.run_path(EXAMPLES / "flask_chat/model.py")["ANSWER"].format(question="Well?")
+COUNTED = "You asked: Well?\nThat is question 1. Let me count while you reload: " + " ".join(
+    map(str, range(1, 41))
+)
+CHATS = {"flask_chat": ANSWER, "django_chat": COUNTED}
 
 
 @pytest.fixture(params=CHATS)
-def chat(request, stack, own_server):
-    demo = stack.enter_context(example(request.param, REDIS_URL=own_server.url))
-    demo.question = CHATS[request.param]
+def chat(request, stack, own_server, tmp_path, page):
+    settings = {"port": free_port(), "REDIS_URL": own_server.url, "INSTANCE_PATH": str(tmp_path)}
+    demo = stack.enter_context(example(request.param, **settings))
+    demo.answer, demo.restart = (
+        CHATS[request.param],
+        lambda: stack.enter_context(example(request.param, **settings)),
+    )
+    page.goto(demo.url)
     return demo
 
 
-@pytest.fixture
-def silent_chat(stack, own_server):
-    """Its model says one word and then nothing."""
-    env = {"MODEL": "silent", "OPENAI_BASE_URL": stack.enter_context(model()).url, "OPENAI_API_KEY": "x"}
-    return stack.enter_context(example("flask_chat", REDIS_URL=own_server.url, **env))
+def type_and_enter(page, question):
+    page.fill("[name=question]", question)
+    page.press("[name=question]", "Enter")
 
 
-def ask(page, question):
-    page.fill("input[name=question]", question)
-    page.click("#ask")
-    expect(page.locator("main")).to_contain_text(question)
+def ask(page, question="Well?"):
+    type_and_enter(page, question)
+    expect(page.locator(".question").last).to_have_text(question)
 
 
-def test_a_double_click_asks_once(page, chat, own_server):
-    page.goto(chat.url)
-    page.dblclick("#ask", delay=60)
-    expect(page.locator("main")).to_contain_text("You asked")
-    page.click("#stop")
-    assert (ending(page, "main")[0], len(own_server.client.keys("*:state"))) == ("cancelled", 1)
-
-
-def test_a_public_errors_sentence_is_still_there_after_a_reload(page, chat):
-    page.goto(chat.url)
-    page.fill("input[name=question]", "fail")
-    page.click("#ask")
-    for _ in range(2):
-        expect(page.locator(".note, #note")).to_have_text("You asked me to fail. Ask again.")
-        page.reload()
-
-
-def test_back_and_a_tab_that_is_shown_again_have_the_chat_as_it_is_now(page, chat):
-    page.goto(chat.url)
-    (second := page.context.new_page()).goto(chat.url)
-    ask(page, "The first?")
-    second.evaluate(SHOW_AGAIN)
-    expect(second.locator("main")).to_contain_text("The first?")
-    page.goto("about:blank")
-    ask(second, "The second?")
-    page.go_back()
-    expect(page.locator("main")).to_contain_text("The second?")
-
-
-def test_two_first_requests_at_once_make_one_visitor(page, chat):
-    first, second = (httpx.get(chat.url, trust_env=False) for _ in "ab")
-    page.route("**/", lambda route: route.fulfill(headers=dict(first.headers), body=first.text), times=1)
-    page.goto(chat.url)
-    if chat.question == ".question":  # asked before the other reply has come
-        ask(page, "The first?")
-    page.context.add_cookies([{"name": k, "value": v, "url": chat.url} for k, v in second.cookies.items()])
-    ask(page, "The second?")
-    page.reload()
-    expect(page.locator(chat.question)).to_contain_text(
-        ["The first?", "The second?"] if chat.question == ".question" else "The second?"
+def label(page):
+    return page.locator("resumable-stream").last.evaluate(
+        "(each) => getComputedStyle(each, '::after').content"
     )
 
 
-def test_six_answers_can_be_stopped_and_each_new_question_scrolls_into_view(page, silent_chat):
-    page.goto(silent_chat.url)
-    for n in range(6):
-        page.evaluate("document.querySelector('main').scrollTop = -1e6")
-        ask(page, f"Question {n}")
-        expect(page.locator(".question").last).to_be_in_viewport()
-    expect(page.locator(".answer")).to_have_text(["Hello"] * 6)
-    page.click("#stop")
-    expect(page.locator(".state")).to_have_text(["cancelled"] * 6)
-
-
-def test_the_note_on_a_connection_goes_while_the_source_is_silent(page, silent_chat):
-    page.goto(silent_chat.url)
-    ask(page, "Well?")
-    expect(page.locator(".answer")).to_have_text("Hello")
-    page.route("**/stream?*", lambda route: route.abort())
+def test_a_reload_a_second_tab_and_a_cut_connection_lose_nothing(page, stack, server, tmp_path):
+    ports, env = [free_port(), free_port()], {"REDIS_URL": server.url, "INSTANCE_PATH": str(tmp_path)}
+    for port in ports:
+        command = [sys.executable, "-m", *GUNICORN.format(port=port).split(), "-k", "gevent", "app:app"]
+        stack.enter_context(running(command, port=port, env=env, cwd=EXAMPLES / "flask_chat"))
+    url, proxy = stack.enter_context(nginx(*ports))
+    page.goto(url)
+    ask(page)
+    wait_for_more(page)
     page.reload()
-    expect(page.locator(".note")).to_contain_text("The connection is down.")
-    page.unroute("**/stream?*")
-    expect(page.locator(".note")).to_have_text("")
-    assert (page.text_content(".state"), page.text_content(".answer")) == ("running", "Hello")
+    (second := page.context.new_page()).goto(url)
+    wait_for_more(page)
+    for worker in psutil.Process(proxy.pid).children():
+        worker.kill()  # nginx starts another
+    assert ending(page) == ending(second) == ("done", ANSWER)
+    with page.context.browser.new_context(java_script_enabled=False) as other:
+        assert other.request.get(url + page.get_attribute("resumable-stream", "src")).status == 404
+        other.add_cookies(page.context.cookies())
+        (plain := other.new_page()).goto(url)
+        assert plain.inner_text("resumable-stream") == ANSWER
 
 
-@pytest.fixture
-def job(page, stack, own_server):
+def test_after_a_kill_the_page_says_so_and_the_answer_and_the_chat_carry_on(page, chat, own_server):
+    ask(page)
+    wait_for_more(page)
+    kill_tree(chat.process)
+    wait_until(lambda: "connection is down" in label(page))
+    type_and_enter(page, "Anybody?")
+    expect(page.locator("#problem")).to_have_text("The server could not be reached.")
+    assert page.input_value("[name=question]") == "Anybody?"
+    chat.restart()
+    expect(page.locator("[status=waiting]")).to_have_count(1)
+    let_leases_run_out(own_server)
+    assert ending(page) == ("done", chat.answer)
+    expect(page.locator("#problem")).to_be_empty()
+    page.reload()
+    assert ending(page) == ("done", chat.answer)
+
+
+def test_stop_is_shown_at_once_and_holds_though_the_server_is_dead(page, chat, own_server):
+    page.set_viewport_size({"width": 390, "height": 500})
+    ask(page, "https://example.invalid/" + "x" * 300)
+    place = page.get_by_role("button", name="Stop").bounding_box()
+    wait_for_more(page)
+    assert page.get_by_role("button", name="Stop").bounding_box() == place
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    kill_tree(chat.process)
+    page.get_by_role("button", name="Stop").click()
+    assert "Stopping" in label(page)
+    chat.restart()
+    wait_until(
+        lambda: (
+            [own_server.client.hget(key, "state") for key in own_server.client.keys("*:state")]
+            == ["stopping"]
+        )
+    )
+    let_leases_run_out(own_server)
+    stopped = ending(page)
+    page.reload()
+    assert ending(page) == stopped == ("cancelled", stopped[1])
+
+
+def test_what_people_type(page, chat, own_server):
+    field, problem = page.locator("[name=question]"), page.locator("#problem")
+    type_and_enter(page, "x" * 2001)
+    expect(problem).to_contain_text("2,000 characters")
+    expect(field).to_have_value("x" * 2001)
+
+    type_and_enter(page, "fail")
+    page.keyboard.press("Enter")
+    assert ending(page) == ("failed", "")
+    expect(field).to_be_focused()
+    page.reload()
+    assert ("You asked me to fail." in label(page), len(own_server.client.keys("*:state"))) == (True, 1)
+
+    field.evaluate("(input) => (input.value = '<b>half \\ud83d')")
+    field.press("Enter")
+    expect(page.locator(".question").last).to_have_text("<b>half \ufffd")
+    type_and_enter(page, "Too soon?")
+    expect(problem).to_contain_text("Wait for your last answer")
+    page.get_by_role("button", name="Stop").click()
+    expect(problem).to_be_empty()
+    expect(field).to_have_value("Too soon?")
+
+
+def test_another_tabs_questions_come_in_order_and_back_has_them_too(page, chat):
+    ask(page, "fail")
+    (second := page.context.new_page()).goto(page.url)
+    for tab, question in [(second, "FAIL"), (page, "Fail")]:
+        ending(tab)
+        ask(tab, question)
+    for tab in (page, second):
+        expect(tab.locator(".question")).to_have_text(["fail", "FAIL", "Fail"])
+    page.goto("about:blank")
+    ending(second)
+    ask(second, "The last?")
+    page.go_back()
+    expect(page.locator("resumable-stream").last).to_contain_text("The last?")
+
+
+@pytest.mark.parametrize("chat", ["django_chat"], indirect=True)
+def test_the_sidebar_marks_the_chats_that_are_running(page, chat):
+    (other := page.context.new_page()).goto(chat.url)
+    ask(page, "fail")
+    other.reload()
+    ask(other)
+    expect(page.locator("nav .running")).to_have_text("Well?")
+    expect(page.locator("nav .running")).to_have_count(0)
+    page.click("nav >> text=Well?")
+    assert ending(page) == ("done", COUNTED)
+
+
+def test_the_django_chat_is_short():
+    folder = EXAMPLES / "django_chat"
+    python = [folder / name for name in ("app.py", "chat/models.py", "chat/urls.py")]
+    scripts = re.findall(
+        r"<script.*?>(.*?)</script>", (folder / "chat/templates/chat.html").read_text(), re.DOTALL
+    )
+    assert sum(len(file.read_text().splitlines()) for file in python) < 80
+    assert len("".join(scripts).strip().splitlines()) < 20
+
+
+def test_the_chat_uses_the_openai_package_when_a_model_is_named(page):
+    with (
+        model() as stand_in,
+        example("flask_chat", MODEL="whole", OPENAI_BASE_URL=stand_in.url, OPENAI_API_KEY="x") as demo,
+    ):
+        page.goto(demo.url)
+        ask(page)
+        assert ending(page) == ("done", "Hello world")
+
+
+def test_the_jobs_log_outlasts_a_retry_and_a_killed_worker_and_the_demo_ends_with_its_terminal(page):
     program("redis-server")
-    demo = stack.enter_context(example("celery_job", REDIS_URL=own_server.url))
-    page.goto(demo.url)
-    page.dblclick("#build", delay=60)
-    expect(page.locator("#log")).to_contain_text("Page 2")
-    return demo
+    with example("celery_job") as demo:
+        page.goto(demo.url)
+        page.dblclick("#build", delay=60)
+        expect(page.locator("#log")).to_contain_text("Attempt 2")
+        os.kill(int(re.findall(r"process (\d+)", page.text_content("#log"))[-1]), signal.SIGKILL)
+        page.reload()
+        state, text = ending(page)
+        assert (state, text.count("Attempt"), "font server" in page.text_content(".c31")) == ("done", 3, True)
+        expect(page.locator(".c32").last).to_be_in_viewport()
+
+        children = psutil.Process(demo.process.pid).children(recursive=True)
+        demo.process.send_signal(signal.SIGHUP)
+        demo.process.wait(30)
+        wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
 
 
-def test_build_during_a_job_shows_that_job(page, job, own_server):
-    page.click("#build")
-    expect(page.locator("#problem")).to_contain_text("being built already")
-    assert (ending(page, "#log")[0], len(own_server.client.keys("*:state"))) == ("done", 1)
-
-
-def test_a_dead_worker_and_a_dead_redis_get_a_sentence(page, job, own_server):
-    for process in psutil.Process(job.process.pid).children(recursive=True):
-        with suppress(psutil.NoSuchProcess):  # a child may have died with its parent
-            if "celery" in process.cmdline():
-                process.send_signal(signal.SIGKILL)
-    [state] = wait_until(lambda: own_server.client.keys("*:state"))
-    own_server.client.hset(state, "deadline", 1)  # its lease runs out
-    expect(page.locator("#note")).to_contain_text("worker went away")
-    page.click("#build")
-    expect(page.locator("#note")).to_contain_text("waiting for a worker")
-
-    own_server.stop()
-    page.click("#stop")
-    expect(page.locator("#note")).to_contain_text("could not stop it")
-    assert page.reload().status == 503
-    page.context.clear_cookies()  # so that the broker is the first to fail, or the reservation
-    with page.expect_navigation() as navigation:
-        page.click("#build")
-    assert navigation.value.status == 503
-    expect(page.locator("#problem")).to_contain_text("cannot reach Redis")
+def test_a_job_with_no_worker_says_so_can_be_stopped_and_a_dead_redis_gets_a_sentence(page, own_server):
+    with example("celery_job", REDIS_URL=own_server.url) as demo:
+        for process in psutil.Process(demo.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # a child may have died with its parent
+                if "celery" in process.cmdline():
+                    process.kill()
+        page.goto(demo.url)
+        with page.expect_navigation():
+            page.click("#build")
+        wait_until(lambda: "Waiting for a worker" in label(page))
+        page.get_by_role("button", name="Stop").click()
+        assert ending(page) == ("cancelled", "")
+        own_server.stop()
+        with page.expect_navigation() as navigation:
+            page.click("#build")
+        assert navigation.value.status == 503
+        expect(page.locator("#problem")).to_contain_text("could not reach Redis")

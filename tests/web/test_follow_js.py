@@ -67,7 +67,8 @@ def test_a_cut_at_any_byte_loses_and_repeats_nothing(run, proxy, context, name, 
         READ_EACH, [f"{proxy.url}/s/{name}?format={format}&trouble=cut{n}" for n in range(250, 620)]
     )
     assert {(tuple(got["pieces"]), got["end"]["state"]) for got in results} == {(tuple(pieces), "done")}
-    assert (results[0]["statuses"], results[-1]["statuses"]) == (["reconnecting", "live"], ["live"])
+    assert results[0]["statuses"] == ["reconnecting", "live"]
+    assert ["live"] in [got["statuses"] for got in results]  # so the cuts have reached the response's end
 
 
 def test_it_goes_on_after_an_error_status_or_a_silence(run, proxy, context, name):
@@ -208,3 +209,79 @@ def test_the_documented_uses(tab, context, name, page_name):
         }}"""
     )
     assert shown == "ab"
+
+
+def test_a_renewal_that_fails_and_one_401_are_only_cuts(run, proxy, context, name):
+    list(context.resumable_stream(name, ["a"]))
+    code = """async (url) => {
+        let calls = 0;
+        const headers = () => (++calls === 1 ? Promise.reject(new TypeError("fetch failed")) : {});
+        const outcome = (trouble, options) =>
+            follow(`${url}?trouble=${trouble}`, options).catch((e) => e.status);
+        return [await outcome("401", { headers }), calls, await outcome("401&always", { headers }), calls];
+    }"""
+    assert run(code, f"{proxy.url}/s/{name}") == [{"state": "done"}, 3, 401, 5]
+
+
+@pytest.mark.parametrize("trouble", ["buffer&always", "unanswered&poll=1"])
+def test_a_request_that_shows_nothing_is_given_up_for_a_poll(run, proxy, context, name, trouble):
+    context.start(name, source := Feeder("a"))
+    polled = background(
+        wait_until, lambda: any(name in each and "lastEventId" in each for each in proxy.requests), 25
+    )
+    polled.add_done_callback(lambda _: source.end("b"))
+    [got] = run(READ_EACH, [f"{proxy.url}/s/{name}?trouble={trouble}"])
+    assert (polled.result(), got["pieces"], got["statuses"]) == (True, ["a", "b"], ["reconnecting", "live"])
+
+
+def test_a_request_that_died_while_the_phone_slept_is_given_up_soon_after_it_wakes(tab, proxy, context, name):
+    list(context.resumable_stream(name, ["a"]))
+    tab.clock.install()
+    tab.clock.pause_at("2100-01-01")
+    tab.evaluate(
+        "(url) => void follow(url).then(() => (window.ended = true))", f"/s/{name}?trouble=unanswered&poll=1"
+    )
+    wait_until(lambda: any(name in each for each in proxy.requests))
+    tab.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    for _ in range(8):
+        tab.clock.run_for(250)
+    wait_until(lambda: tab.evaluate("window.ended"))
+
+
+def test_a_cache_that_ignores_the_query_repeats_no_text(run, proxy, context, name):
+    context.start(name, Feeder("a"))
+    wait_until(lambda: context.info(name).length)
+    [got] = run(READ_EACH, [f"{proxy.url}/s/{name}?poll=1&trouble=cache&always"])
+    assert (got["pieces"], "cache" in got["end"][1]) == (["a"], True)
+
+
+@pytest.mark.parametrize(("hidden", "most"), [(False, 70), (True, 15)])
+def test_a_poller_of_a_silent_source_slows_down(hidden, most):
+    code = """async (hidden) => {
+        globalThis.document = Object.assign(new EventTarget(), { hidden });
+        const { follow } = await import(`${globalThis.module}//again`), stop = new AbortController();
+        let now = 0, requests = 0;
+        globalThis.setTimeout = (work, delay) =>
+            void ((now += delay) < 60_000 ? setImmediate(work) : stop.abort());
+        const body = ": format=json heartbeat=15\\nretry: 250\\n\\n";
+        const headers = { "Content-Type": "text/event-stream" };
+        globalThis.fetch = async () => (requests++, new Response(body, { headers }));
+        return follow("http://127.0.0.1/", { signal: stop.signal }).catch(() => requests);
+    }"""
+    assert most * 0.7 < with_follow(code, hidden) <= most
+
+
+def test_without_web_locks_two_windows_leave_stop_working(tab, context, name):
+    names = [f"{name}-{n}" for n in range(6)]
+    tab.context.add_init_script("delete Navigator.prototype.locks")
+    for n, window in enumerate([tab, tab.context.new_page()]):
+        window.goto(tab.url)
+        window.evaluate(IMPORT)
+        window.evaluate("window.shown = 0")
+        for each in names[3 * n : 3 * n + 3]:
+            context.start(each, Feeder("a"))
+            window.evaluate("(name) => void follow(`/s/${name}`, { onText: () => shown++ })", each)
+        window.wait_for_function("shown === 3")
+    stop = """async (name) =>
+        (await fetch(`/stop/${name}`, { method: "POST", signal: AbortSignal.timeout(10_000) })).ok"""
+    assert tab.evaluate(stop, names[0])
