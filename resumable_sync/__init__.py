@@ -24,7 +24,8 @@ from ._process import shutdown as _shutdown
 from ._process.monitor import Stats
 from ._producing.current import CurrentStream, current_stream
 from ._producing.ending import Ending
-from ._producing.hang_up import hang_up
+from ._producing.hang_up import hang_up, hanging_up
+from ._producing.tools import in_own_thread
 from ._producing.writer import StreamWriter
 from ._redis.custom import Publisher, Subscriber
 from ._redis.operations import StreamInfo
@@ -64,4 +65,6 @@ __all__ = [
     "Utf16Offset",
     "current_stream",
     "hang_up",
+    "hanging_up",
+    "in_own_thread",
 ]

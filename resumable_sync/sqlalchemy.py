@@ -47,7 +47,7 @@ class StreamedMixin:
     stream_timeout = mapped_column(sa.Double)
     stream_lane = mapped_column(sa.String(64), unique=True, index=True)
     stream_slot = mapped_column(sa.String(64), unique=True, index=True)
-    stream_stopping = mapped_column(sa.Boolean, nullable=False, default=False, server_default=sa.false())
+    stream_stopping = mapped_column(sa.Boolean, nullable=False, default=False, server_default="0")
 
     stream_recovers: ClassVar[bool] = False
     stream_format: ClassVar[Format] = "json"

@@ -4,9 +4,8 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from functools import partial
 
-from resumable_sync import PublicError, current_stream, hang_up
+from resumable_sync import PublicError, hanging_up
 
 ANSWER = """You asked: “{question}” I am only pretending to be a model, but this stream is real. 🙂
 
@@ -25,14 +24,19 @@ def answer(messages: list[dict]) -> Iterator[str | None]:
 def ask_openai(messages: list[dict]) -> Iterator[str | None]:
     import openai
 
+    finished = None
     try:
-        llm = openai.OpenAI()
-        with llm.chat.completions.create(model=os.environ["MODEL"], messages=messages, stream=True) as reply:
-            current_stream().on_stop(partial(hang_up, reply))  # Stop ends the bill, even in a silence
-            for part in reply:
-                yield part.choices[0].delta.content if part.choices else None
+        reply = openai.OpenAI().chat.completions.create(
+            model=os.environ["MODEL"], messages=messages, stream=True
+        )
+        with reply, hanging_up(reply):  # Stop ends the bill, even in a silence
+            for choice in (choice for part in reply for choice in part.choices):
+                finished = finished or choice.finish_reason
+                yield choice.delta.content
     except openai.RateLimitError as error:
         raise PublicError("The model is busy.") from error
+    if not finished:
+        raise PublicError("The model broke off.")
 
 
 def pretend(question: str) -> Iterator[str]:

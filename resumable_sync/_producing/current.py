@@ -28,6 +28,7 @@ class CurrentStream:
         self._threads = services.user_threads
         self._producer = producer
         self._surroundings = surroundings
+        self._check_text: Callable[[str], None] | None = None  # raises if the source's whole text is broken
 
     @property
     def id(self) -> str:
@@ -67,19 +68,21 @@ class CurrentStream:
             why = "has been stopped" if self.stopped else "has ended or been handed over already"
             raise RuntimeError(f"stream {self.id!r} cannot be handed over: it {why}")
 
-    def on_stop(self, callback: Callable[[], object]) -> None:
+    def on_stop(self, callback: Callable[[], object]) -> Callable[[], None]:
         """Have `callback` called once, from another thread or greenlet, if the stream is stopped.
 
         If it has been stopped already, `callback` is called now. It is not called if the source ends by
         itself. What it raises is logged. Raises `TypeError` unless it is a blocking function.
+        Returns a function that removes the callback.
         """
         surroundings = self._surroundings or Surroundings()
         checked = blocking_function("on_stop's callback", callback)
         call = partial(surroundings.call, "on_stop", partial(call_as, self, checked))
         if self.stopped:
             call(enter=False)
-        else:
-            self._producer.call_on(INTERRUPT, partial(self._threads.spawn_soon, call))
+            return lambda: None
+        self._producer.call_on(INTERRUPT, spawn := partial(self._threads.spawn_soon, call))
+        return partial(self._producer.remove_stop_callback, spawn)
 
 
 running: ContextVar[CurrentStream | None] = ContextVar("resumable_sync.stream")

@@ -54,6 +54,8 @@ class Attempt:
             running.reset(token)
         if self._replay:
             self.producer.add(self._apply(self._replay.finish()))
+        if self._stream._check_text and not self.producer.life.end:
+            self._stream._check_text("".join(self.producer.feed.chunks()))
 
     def drain_and_end(self, make_stream: Source) -> None:
         """What a source's own thread does."""

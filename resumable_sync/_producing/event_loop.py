@@ -16,6 +16,7 @@ from .._process.runtime import Condition, Runtime, current, short_lock
 from .._request.surroundings import Surroundings
 from .life import INTERRUPT
 from .producer import Producer
+from .tools import DefaultExecutor, reach_pools
 
 # Another thread takes the GIL only after waiting 5 ms, and each pause resets that. So pause less often.
 _TIME_SLICE = 0.01
@@ -35,6 +36,7 @@ def drain(runtime: Runtime, producer: Producer, add: Add, source: Any, surroundi
     async def work() -> None:
         error = None
         try:
+            reach_pools(surroundings.pool_scope)
             await _add_all(producer, add, source)
         except BaseException as failure:  # a SystemExit would stop the loop, and with it every other source
             error = failure
@@ -114,6 +116,7 @@ def _loop(runtime: Runtime) -> asyncio.AbstractEventLoop:
             return made.append(error)
         runtime.event_loop_thread = runtime.native_thread()
         asyncio.set_event_loop(loop)
+        loop.set_default_executor(DefaultExecutor(thread_name_prefix="resumable-sync-tool"))
         made.append(loop)
         started.notify()
         while True:

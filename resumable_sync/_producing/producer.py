@@ -234,6 +234,11 @@ class Producer:
                 return self._callbacks[effect].append(callback)
         callback()
 
+    def remove_stop_callback(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            if callback in (waiting := self._callbacks.get(INTERRUPT, [])):
+                waiting.remove(callback)
+
     def call_stop_callbacks(self) -> None:
         """Run the `on_stop` callbacks without stopping the stream, as a task's time limit needs."""
         with self._lock:

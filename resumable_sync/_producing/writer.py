@@ -71,12 +71,12 @@ class StreamWriter(io.TextIOBase):
         """True."""
         return True
 
-    def on_stop(self, callback: Callable[[], object]) -> None:
+    def on_stop(self, callback: Callable[[], object]) -> Callable[[], None]:
         """Have `callback` called once, from another thread, if the stream is stopped while this is open.
 
         If it has been stopped already, `callback` is called now. Raises `TypeError` unless it is a function.
         """
-        CurrentStream(self._services, self._producer, None).on_stop(callback)
+        return CurrentStream(self._services, self._producer, None).on_stop(callback)
 
     def close(self) -> None:
         """End the stream as leaving the `with` block does."""

@@ -186,14 +186,23 @@ class _Django:
                 variable.set({})
         set_urlconf(self._urlconf)
         set_script_prefix(self._prefix)
+        with self.own_connections(), translation.override(self._language), timezone.override(self._zone):
+            try:
+                yield
+            finally:
+                caches.close_all()
+
+    @contextmanager
+    def own_connections(self) -> Iterator[None]:
         try:
             for alias, tenant, include_public in self._tenants:
                 connections[alias].set_tenant(tenant, include_public)  # type: ignore[attr-defined]
-            with translation.override(self._language), timezone.override(self._zone):
-                yield
+            yield
         finally:
-            connections.close_all()
-            caches.close_all()
+            for connection in connections.all(initialized_only=True):
+                connection.close()
+                if self._tenants and hasattr(connection, "set_schema_to_public"):  # a pool's thread lives on
+                    connection.set_schema_to_public()
 
     def run_on_loop(self, loop: object, work: Any) -> bool:
         """Through asgiref, the ORM's async calls run in this thread, with its connections and tenant."""

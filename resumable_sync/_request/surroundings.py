@@ -160,6 +160,11 @@ class Surroundings:
                 stack.enter_context(scope())
             return stack.pop_all()
 
+    @property
+    def pool_scope(self) -> Scope | None:
+        """What a pool's thread needs while it works for the source."""
+        return self._django.own_connections if self._django else None
+
     def call(self, name: str, callback: Callable[[], object], *, enter: bool = True) -> bool:
         """Call a user's callback as a source is run, and report what it raises. True if it returned."""
         succeeded = False

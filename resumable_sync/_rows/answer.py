@@ -22,6 +22,8 @@ from .._producing.producer import Producer
 from .._producing.surrogates import storable
 from .._redis.store import Status
 from .._states import Phase, StreamState
+from ..http._closing import SUCCEEDED, check_closing
+from ..http._protocols import format_name
 from .table import UNFINISHED, Result, Row, Table, text_id_of, text_key
 
 _STOP_POLL = 0.25
@@ -71,6 +73,8 @@ class Answer:
         if rows[0].stream_state not in UNFINISHED or rows[0].stream_stopping:  # Redis does not know that
             self.engine.cancel(self.keys, wait=False)
             return []
+        if (format := format_name(rows[0].stream_format)) in SUCCEEDED:
+            current_stream()._check_text = partial(check_closing, format)
         source = rows[0].stream_source()
         table.release()
         return source

@@ -55,7 +55,9 @@ def follow(table: Table, row: Row | None, environ: Mapping[str, Any]) -> StreamR
     else:
         exchange = _EndedExchange(engine, environ, arguments, row)
     headers = {}
-    if exchange.method == "POST" or exchange.resumable == "start":  # where a client can go on after a cut
+    # Where a client can go on after a cut. A GET that names the stream is asked again, with its own access.
+    names_it = row.stream_id in environ.get("PATH_INFO", "")
+    if exchange.method == "POST" or (exchange.resumable == "start" and not names_it):
         with suppress(RuntimeError):
             headers["Content-Location"] = table.url_of(row.stream_id)
     return exchange.respond(row.stream_id, headers)

@@ -3,7 +3,7 @@
 import contextvars
 import copy
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from flask import Flask
 from sqlalchemy.exc import DBAPIError, IntegrityError
-from sqlalchemy.orm import ONETOMANY, Session, SessionTransaction, defer, make_transient
+from sqlalchemy.orm import ONETOMANY, Session, SessionTransaction, defer, make_transient, with_parent
 from sqlalchemy.orm.attributes import set_committed_value
 
 from .._context import ResumableStreamContext, engine_of
@@ -117,7 +117,7 @@ class SqlTable:
         session, is_new = self._sessions(), not sa.inspect(row).has_identity
         key = {name: getattr(row, name) for name in self._key_names()}
         session.add(row)
-        inserted = self._inserted_with(row) if is_new else []
+        new = session.new
         session.flush()
         # SQLite's driver begins a transaction at a write, and a bare savepoint would commit.
         if self.bind.dialect.name == "sqlite":
@@ -128,7 +128,7 @@ class SqlTable:
         except DBAPIError:  # such as a deadlock, after which the caller must roll back
             raise
         except BaseException:
-            if inserted:
+            if is_new and (inserted := self._inserted_with(row, new)):
                 with suppress(IntegrityError):  # another row refers to it, so it stays
                     self._take_back(inserted, key)
             raise
@@ -171,18 +171,21 @@ class SqlTable:
         finally:
             session.expire_on_commit = expires
 
-    def _inserted_with(self, row: Row) -> list[Row]:
+    def _inserted_with(self, row: Row, new: Container[Row]) -> list[Row]:
         """The new row, and what would be deleted with it. Nothing, if that would change an older row."""
-        state = sa.inspect(row)
-        cascade = [each for each, *_ in self._mapper.cascade_iterator("delete", state)]
+        cascade = [each for each, *_ in self._mapper.cascade_iterator("delete", sa.inspect(row))]
         children = [
             child
             for each in self._mapper.relationships
             if each.direction is ONETOMANY
-            for child in state.attrs[each.key].history.added or ()
+            for child in self._related(row, each)
         ]
-        touches_older = any(each is not None and sa.inspect(each).has_identity for each in cascade + children)
-        return [] if touches_older else [row, *cascade]
+        return [row, *cascade] if all(each in new for each in cascade + children) else []
+
+    def _related(self, row: Row, relationship: Any) -> list[Row]:
+        select = sa.select(relationship.entity).where(with_parent(row, relationship.class_attribute))
+        with self._on_primary() as session:
+            return list(session.scalars(select).unique())
 
     def _take_back(self, inserted: list[Row], key: dict[str, Any]) -> None:
         session, row = self._sessions(), inserted[0]

@@ -23,7 +23,7 @@ from .._following.positions import Position
 from .._process.monitor import logger
 from .._states import StreamState
 from . import _held
-from ._formats import Encoder, End, come_back, mark
+from ._formats import EVENTS_MARK, Encoder, End, come_back, mark
 from ._recovery import Recovering
 
 _STATES: dict[type, StreamState] = {StreamFailed: StreamState.FAILED, StreamCancelled: StreamState.CANCELLED}
@@ -58,14 +58,17 @@ class Body:
         self._reconnects, self._recovery = settings.reconnects, settings.recovery
         self._marks = settings.marks
         self._heartbeat = settings.heartbeat if settings.encoder.heartbeat else None
+        self._beat = settings.encoder.heartbeat if settings.heartbeat else ""
         self._beat_at = time.monotonic() + (self._heartbeat or 0)
         self._closed = self._render_failed = False
         self._follower = follower
         self._pull: Callable[[float | None], list[str] | None] = follower.pull
-        self._begin_text(settings.last_event_id)
+        self._begin_text(
+            settings.last_event_id.partition(EVENTS_MARK)[0] if reset else settings.last_event_id
+        )
         # Servers send the headers with the first item, so there is one before the first chunk.
         self._opening: str | None = opening + (
-            self._encoder.reset(follower.state.life) if reset else settings.encoder.heartbeat
+            self._encoder.reset(follower.state.life) if reset else self._beat
         )
 
     def __iter__(self) -> Self:
@@ -144,6 +147,7 @@ class Body:
     def _begin_text(self, last_event_id: str = "") -> None:
         state = self._follower.state
         self._start = Position(state.life, 0) if state.position == Position() else state.position
+        self._events_had = "".join(last_event_id.partition(EVENTS_MARK)[1:])
         self._encoder = self._encoder_class(last_event_id or self._start.cursor)
         self._has_sent, self._has_cursor = False, bool(last_event_id)
 
@@ -168,7 +172,7 @@ class Body:
             return False  # only a save was to be tried, and the ending stands without it
         except ResumableStreamError:  # the stream has gone
             return False
-        if self._reconnects and not self._encoder.would_repeat and recovery.may_get_further(lost=lost):
+        if self._reconnects and recovery.may_get_further(lost=lost):
             raise BackendUnavailable(self._follower.keys.stream_id, "its end may change")  # so ask again
         return False
 
@@ -187,7 +191,6 @@ class Body:
 
     def _rendered(self, render: Callable[[str], object], chunks: list[str], life: str, end: int) -> str:
         offset, out = end - sum(map(len, chunks)), []
-        polls = self._reconnects and not self._follower.waits
         for chunk in chunks:
             try:
                 if not isinstance(text := render(chunk), str):
@@ -199,7 +202,7 @@ class Body:
                 break
             offset += len(chunk)
             if text:
-                out.append(self._encoder.rendered(str.__str__(text), life, offset, polls=polls))
+                out.append(self._encoder.rendered(str.__str__(text), life, offset - len(chunk), offset))
         return "".join(out)
 
     def _no_text(self, chunks: list[str] | None) -> str:
@@ -210,22 +213,25 @@ class Body:
                 return text
         if chunks is not None and self._follower.waits:
             self._beat_at = time.monotonic() + (self._heartbeat or 0)
-            return self._encoder.heartbeat
+            return self._beat
         if self._closed:  # which is no ending of the stream's
             raise StopIteration
         state = self._follower.state
         if chunks is None and self._recovered(lost=False):
-            return self._encoder.heartbeat
+            return self._beat
         if chunks is None:
             text = self._end(End(StreamState.DONE, None, state.unsaved), state.offset) or ""
         elif self._reconnects:
-            text = come_back(POLL_MILLISECONDS, None if self._has_sent else self._start)
+            text = self._come_back()
         else:
             raise BackendUnavailable(self._follower.keys.stream_id, "this worker is stopping")
         self.close()
         if not text:
             raise StopIteration
         return text
+
+    def _come_back(self) -> str:
+        return come_back(POLL_MILLISECONDS, "" if self._has_sent else self._start.cursor + self._events_had)
 
     def _end(self, end: End, offset: int) -> str | None:
         text = self._encoder.end(end, self._follower.state.life, offset)
@@ -239,7 +245,7 @@ class Body:
                 isinstance(error, ProducerLost | StreamFailed | StreamCancelled) and self._follower.has_ended
             )
             if ended and self._recovered(lost=isinstance(error, ProducerLost)):
-                return self._encoder.heartbeat
+                return self._beat
         except ResumableStreamError as another:
             error = another
         # A worker that was killed may have shown this client text that it never stored.
@@ -262,7 +268,7 @@ class Body:
         text: str | None
         # After a restart, the next request of `resumableFetch` is told whether its position still holds.
         if isinstance(error, BackendUnavailable | LimitExceeded | StreamRestarted) and self._reconnects:
-            text = come_back(POLL_MILLISECONDS, None if self._has_sent else self._start)
+            text = self._come_back()
         elif isinstance(error, BackendUnavailable | LimitExceeded | StreamRestarted):
             text = self._encoder.broken("restarted" if isinstance(error, StreamRestarted) else "unavailable")
         else:

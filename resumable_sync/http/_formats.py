@@ -10,6 +10,7 @@ from .._following.positions import Position
 from .._states import StreamState
 
 END_MARK = ".end"  # added to the cursor in the id of the last event
+EVENTS_MARK = "-"  # between a cursor and how many rendered events after it the client has
 PROVISIONAL = (StreamState.LOST, StreamState.FAILED)  # these may yet change, so the id names them too
 
 _LINE_END = re.compile(r"\r\n?|\n")
@@ -59,10 +60,10 @@ def whole_events(text: str) -> str:
     return text[: len(text) - len(_EVENT_END.split(text)[-1])]
 
 
-def come_back(milliseconds: int, position: Position | None) -> str:
+def come_back(milliseconds: int, event_id: str) -> str:
     """The last lines for a client that is to ask again. With some jitter, so that clients spread out."""
     retry = f"retry: {round(milliseconds * random.uniform(0.8, 1))}\n"
-    return f"{retry}id: {position.cursor}\n\n" if position and position != Position() else f"{retry}\n"
+    return f"{retry}id: {event_id}\n\n" if event_id and event_id != Position().cursor else f"{retry}\n"
 
 
 def mark(position: str) -> str:
@@ -91,10 +92,9 @@ class Encoder:
     names_its_text = False  # the body has no room for the life and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
     can_start_over = True  # the client can be told that the text was replaced, and then begins again
-    would_repeat = False  # the last event had no id, so a client that came back would get it again
 
     def __init__(self, start: str) -> None:
-        """`start` is the cursor at which the response begins."""
+        """`start` is the event id at which the response begins."""
 
     @property
     def held_back(self) -> int:
@@ -114,8 +114,8 @@ class Encoder:
             events.append(f"data: {data(chunk)}\nid: {life}.{offset}\n\n")
         return "".join(events)
 
-    def rendered(self, text: str, life: str, end: int, *, polls: bool) -> str:
-        """`text` stands for the chunk that ends at `end`."""
+    def rendered(self, text: str, life: str, start: int, end: int) -> str:
+        """`text` stands for the chunk between these offsets."""
         return self.chunks([text], life, end)
 
     def end(self, end: End, life: str, offset: int) -> str | None:
@@ -148,11 +148,13 @@ class FramedEncoder(Encoder):
     """Holds back an event until it is whole: a heartbeat, an ending or a resume must never split one."""
 
     has_lines = False
+    has_ids = True
 
     def __init__(self, start: str) -> None:
         self._held: list[str] = []
-        self._without_id: list[str] = []  # rendered events that wait for one with an id
         self._edge = ""  # the end of what is held, where a blank line may have begun
+        # A rendered event's id names the last place between chunks where no event was open, and counts on.
+        self._base, self._counted, self._client_has = "", 0, int(start.partition(EVENTS_MARK)[2] or 0)
 
     @property
     def held_back(self) -> int:
@@ -179,34 +181,37 @@ class FramedEncoder(Encoder):
         self._edge = rest[-2:]
         return "".join(out)
 
-    def rendered(self, text: str, life: str, end: int, *, polls: bool) -> str:
-        """Only a chunk's last event gets an id, since a client can resume only between chunks."""
-        self._without_id.append(self.chunks([text], "", -1))
-        whole = not (self._held or self._edge.strip())
-        if polls and not whole:  # the next poll would get these events again
-            return ""
-        text, self._without_id = "".join(self._without_id), []
-        events, blank_line, comments = text.rpartition("\n\n")
-        if blank_line:
-            self.would_repeat = not whole
-        return f"{events}\n{self._id_line(life, end)}\n{comments}" if whole and blank_line else text
+    def rendered(self, text: str, life: str, start: int, end: int) -> str:
+        self._base = self._base or f"{life}.{start}"
+        events = self.chunks([text], "", -1)
+        if self._held or self._edge.strip():
+            return events
+        before, last_id, after = events.rpartition(f"\nid: {self._base}{EVENTS_MARK}{self._counted}\n\n")
+        self._base, self._counted, self._client_has = "", 0, 0
+        return f"{before}\nid: {life}.{end}\n\n{after}" if last_id else events
 
     def end(self, end: End, life: str, offset: int) -> str | None:
-        last_events = "".join(self._without_id) + self._last_event(end.state, life, offset)
-        return f"{last_events}{super().end(end, life, offset)}"
+        return f"{self._last_event(end.state, life, offset)}{super().end(end, life, offset)}"
 
     def _event(self, text: str, life: str, offset: int) -> str:
         if text.startswith(("data:", "event:")) and "\nid" not in text and "\r" not in text:
-            return f"{text}\n{self._id_line(life, offset)}\n"
+            return self._with_id(text, life, offset)
         # A client that was cut off after an id of the source's would send that one back.
         lines = [line for line in _LINE_END.split(text) if line and line.partition(":")[0] != "id"]
-        kept = "".join(f"{line}\n" for line in lines)
         if any(line.partition(":")[0] in ("data", "event") for line in lines):
-            return f"{kept}{self._id_line(life, offset)}\n"
-        return kept  # such as a comment, which like our heartbeat goes without its blank line
+            return self._with_id("\n".join(lines), life, offset)
+        # Such as a comment, which like our heartbeat goes without its blank line.
+        return "".join(f"{line}\n" for line in lines)
 
-    def _id_line(self, life: str, offset: int) -> str:
-        return f"id: {life}.{offset}\n" if life else ""
+    def _with_id(self, event: str, life: str, offset: int) -> str:
+        """A rendered event comes with no `life`."""
+        if not self.has_ids:
+            return f"{event}\n\n"
+        if life:
+            return f"{event}\nid: {life}.{offset}\n\n"
+        self._counted += 1
+        is_new = self._counted > self._client_has
+        return f"{event}\nid: {self._base}{EVENTS_MARK}{self._counted}\n\n" if is_new else ""
 
     def _last_event(self, state: StreamState, life: str, offset: int) -> str:
         """A finished source may leave out its last blank line. Half an event of any other is dropped."""

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 
 from .._following.positions import position_of
 from .._states import StreamState
-from ._formats import Encoder, End, FramedEncoder, JsonEncoder, RawEncoder, sse
+from ._formats import EVENTS_MARK, Encoder, End, FramedEncoder, JsonEncoder, RawEncoder, parse_sse, sse
 
-Format = Literal["events", "json", "framed", "ai-sdk", "openai", "anthropic", "ag-ui", "raw"]
+Format = Literal["events", "json", "framed", "ai-sdk", "openai", "anthropic", "gemini", "ag-ui", "raw"]
 
 
 class _Protocol(FramedEncoder):
@@ -39,6 +39,19 @@ class _OpenAi(_Protocol):
 class _Anthropic(_Protocol):
     def _error(self, code: str, message: str) -> str:
         return sse({"type": "error", "error": {"type": "api_error", "message": message}}, event="error")
+
+
+class _Gemini(_Protocol):
+    """Its SDKs take any line but `data: ` and a blank one for an error."""
+
+    heartbeat = "\n"
+    has_ids = False
+
+    def _event(self, text: str, life: str, offset: int) -> str:
+        return "".join(sse(each.data) for each in parse_sse(f"{text}\n\n"))
+
+    def _error(self, code: str, message: str) -> str:
+        return sse({"error": {"code": 500, "message": message, "status": "INTERNAL"}})
 
 
 class _AgUi(_Protocol):
@@ -74,11 +87,11 @@ class _AgUi(_Protocol):
 
 class _AiSdk(_Protocol):
     headers: ClassVar = {**Encoder.headers, "X-Vercel-AI-UI-Message-Stream": "v1"}
-    missing_is_error = False
+    missing_is_error = has_ids = False
 
     def __init__(self, start: str) -> None:
         super().__init__(start)
-        self._has_begun = position_of(0, start).past_start
+        self._has_begun = position_of(0, start.partition(EVENTS_MARK)[0]).past_start
 
     def _event(self, text: str, life: str, offset: int) -> str:
         event = super()._event(text, life, offset)
@@ -86,7 +99,9 @@ class _AiSdk(_Protocol):
             return event
         self._has_begun = True
         # Only at a `start` part does a client that resumes clear the message that it has.
-        return event if kind == "start" else sse({"type": "start"}) + event
+        # After a tool's approval, the stream goes on with that message, which must stay.
+        goes_on = str(kind).startswith("tool-output-")
+        return event if kind == "start" or goes_on else sse({"type": "start"}) + event
 
     def _error(self, code: str, message: str) -> str:
         if code == StreamState.CANCELLED:
@@ -94,9 +109,6 @@ class _AiSdk(_Protocol):
             # stays in the message, where the app's `sendAutomaticallyWhen` can look for it.
             return sse({"type": "data-stopped", "data": {}}) + sse({"type": "abort"}) + sse("[DONE]")
         return sse({"type": "error", "errorText": message}) + sse("[DONE]")
-
-    def _id_line(self, life: str, offset: int) -> str:
-        return ""
 
 
 def _type_of(event: str) -> Any:
@@ -115,6 +127,7 @@ ENCODERS: dict[str, type[Encoder]] = {
     "ai-sdk": _AiSdk,
     "openai": _OpenAi,
     "anthropic": _Anthropic,
+    "gemini": _Gemini,
     "ag-ui": _AgUi,
     "raw": RawEncoder,
 }

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs
 from .._following.positions import Position, Utf16Offset, position_of
 from .._options import count
 from .._states import StreamState
-from ._formats import END_MARK, PROVISIONAL
+from ._formats import END_MARK, EVENTS_MARK, PROVISIONAL
 
 _PARAMETERS = ("lastEventId", "resumeAt", "textId", "poll", "describe", "resumable")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
@@ -20,6 +20,13 @@ class Start(NamedTuple):
     given: bool = True  # the request names a position, be it 0
     told: StreamState | None = None  # with `after_end`: that ending, if it may yet change
     event_id: str = ""  # as the client has sent it, in lower case
+    events: int = 0  # how many rendered events after the position the client has
+
+    @property
+    def last_event_id(self) -> str:
+        """Without the marks of an ending."""
+        suffix = f"{EVENTS_MARK}{self.events}" if self.events else ""
+        return self.position.cursor + suffix if self.from_event else ""
 
     @property
     def resumes(self) -> bool:
@@ -47,8 +54,10 @@ def start_of(
     if event_id := environ.get("HTTP_LAST_EVENT_ID", "").strip() or from_query:
         cursor = event_id.lower().removesuffix(END_MARK)
         told = next((state for state in PROVISIONAL if cursor.endswith(f".{state}")), None)
+        place, _, events = cursor.partition(EVENTS_MARK) if rendered else (cursor, "", "")
         try:
-            position = position_of(0, cursor.removesuffix(f".{told}") if told else cursor)
+            position = position_of(0, place.removesuffix(f".{told}") if told else place)
+            counted = count("events", events or 0, least=0)
         except ValueError:
             raise ValueError("The last event id is not one that this server sent.") from None
         return Start(
@@ -57,6 +66,7 @@ def start_of(
             after_end=len(cursor) < len(event_id),
             told=told,
             event_id=event_id.lower(),
+            events=counted,
         )
 
     try:

@@ -241,7 +241,7 @@ class Exchange:
             if not poll:
                 recovery.keep_surroundings()
         phase = follower.page.phase if follower.page else Phase.RUNNING
-        last_event_id = start.position.cursor if start.from_event else ""
+        last_event_id = start.last_event_id
         settings = Settings(
             self._encoder,
             arguments.heartbeat,
@@ -345,7 +345,7 @@ class Exchange:
         if self.reconnects:  # an EventSource gives up for good on any error
             self._uncount()
             wait = POLL_MILLISECONDS if shutdown.stopping() else 1000
-            return self._streaming([come_back(wait, start.position if start.from_event else None).encode()])
+            return self._streaming([come_back(wait, start.last_event_id).encode()])
         response = _plain(503, "Streams are unavailable for now.")
         response.headers["Retry-After"] = "1"
         return response

@@ -420,16 +420,6 @@ def test_a_browser_hears_of_an_unsaved_end_while_redis_is_away(connect, proxy, q
     assert shown(body) == ["a", {"state": "done", "saved": False}]
 
 
-@pytest.mark.parametrize("chunks", [["data: a\n\ndata: b"], ["data: a\n\n: pi", "ng\n\n"]])
-def test_a_browser_that_got_rendered_events_without_an_id_is_not_sent_back(connect, stack, chunks):
-    here, there = connect(), connect()
-    stack.callback((over := threading.Event()).set)
-    leave(here, *chunks, on_end=lambda ending: 1 / 0)
-    assert here.recover("s", on_end=lambda ending: over.wait())
-    body = respond(there, BROWSER, "s", format="framed", render=str, recover=True, on_end=bool).body
-    assert shown(body) == ["a", {"state": "lost", "saved": False}]
-
-
 def test_a_browser_waits_for_another_requests_save_no_longer_than_a_lease(connect, stack):
     here, there = connect(lease=2), connect(lease=2)
     stack.callback((over := threading.Event()).set)
@@ -686,7 +676,8 @@ def test_an_attempt_keeps_its_own_text_if_that_is_as_long_or_it_is_cancelled(con
     leave(context := connect(), "abc")
     context.recover("s", Feeder(*chunks))
     wait_until(lambda: context.snapshot("s").text == chunks[0])
-    context.cancel("s")
+    if state == "cancelled":
+        context.cancel("s")
     assert (wait_for_end(context).state, context.snapshot("s").text) == (state, chunks[0])
 
 

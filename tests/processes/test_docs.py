@@ -10,7 +10,7 @@ from support.processes import ROOT
 import resumable_sync
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
-RUN_ELSEWHERE = ["docs/rows.md"]  # by tests/rows, since its snippets are the files of two projects
+RUN_ELSEWHERE = ["docs/rows.md", "docs/guide-agents.md"]  # by tests/rows: their snippets are projects' files
 BEFORE = {
     "docs/guide-job-log.md": "os.environ.update(CELERY_CONFIG_MODULE='apps.eager')",
     "docs/guide-chat.md": """
@@ -42,6 +42,8 @@ import pytest
 with pytest.MonkeyPatch.context() as monkeypatch:
     test_an_answer_is_saved(monkeypatch)
 assert len(list(streams.context.resumable_stream("tools", answer_with_tools("stand-in", "hi")))) == 3
+with pytest.raises(StreamFailed):
+    list(streams.context.resumable_stream("cut", answer("cut", "hi")))
 from werkzeug.serving import make_server
 from support.docs import snippet
 from support.node import with_follow
@@ -145,7 +147,9 @@ def test_links_lead_somewhere(page):
         assert file.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+            ]
 
 
 def test_every_public_name_has_a_docstring():

@@ -226,12 +226,18 @@ def test_a_refused_start_takes_back_what_is_new_and_nothing_else(project):
             row = Message(files=[file])
             pytest.raises(LimitExceeded, row.start_stream, owner="a", limit=0)
             session.commit()
+        Message.upload_id = sa.Column(sa.Integer)
+        joined = orm.foreign(Message.upload_id) == File.id
+        Message.upload = orm.relationship(File, primaryjoin=joined, cascade="all")
+        session.execute(sa.update(File).values(name="old"))
+        session.execute(sa.text("alter table message add column upload_id integer"))
+        pytest.raises(LimitExceeded, Message(upload_id=old.id).start_stream, owner="a", limit=0)
         again = Message(files=[File(name="again")])
         pytest.raises(LimitExceeded, again.start_stream, owner="a", limit=0)
         start(again)
         say([session.scalars(sa.select(File.name)).all(), stored()])
     """
-    assert project(code) == [["old", "again"], [["", ""], ["done", "ab"]]]
+    assert project(code) == [["old", "again"], [["", ""], ["", ""], ["done", "ab"]]]
 
 
 def test_the_save_stands_though_the_commit_refuses_what_stream_ended_wrote(project, postgres):

@@ -10,10 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from resumable_sync.http import sse
 
 
-def openai_part(text):
-    return sse(
-        {"id": "c", "object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"content": text}}]}
-    )
+def openai_part(text, finish_reason=None):
+    choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish_reason}
+    return sse({"id": "c", "object": "chat.completion.chunk", "choices": [choice]})
 
 
 MESSAGE = {"id": "m", "role": "assistant", "content": [], "usage": {"input_tokens": 1, "output_tokens": 1}}
@@ -26,7 +25,7 @@ ANTHROPIC = [
 
 @contextlib.contextmanager
 def model():
-    """Asked for any model but "silent", it finishes its answer."""
+    """Asked for any model but "silent" or "cut", it finishes its answer."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -34,12 +33,16 @@ def model():
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")
             self.end_headers()
-            if "chat" in self.path:
+            if self.path == "/api/chat":  # Ollama's
+                self.wfile.write(b'{"message": {"role": "assistant", "content": "Hello"}}\n')
+            elif "chat" in self.path:
                 self.wfile.write((openai_part(None) + openai_part("Hello")).encode())
             elif "messages" in self.path:
                 self.wfile.write("".join(sse(part, event=part["type"]) for part in ANTHROPIC).encode())
+            if request["model"] == "cut":
+                return
             if request["model"] != "silent":
-                self.wfile.write((openai_part(" world") + sse("[DONE]")).encode())
+                self.wfile.write((openai_part(" world", "stop") + sse("[DONE]")).encode())
             else:
                 with contextlib.suppress(OSError):
                     self.rfile.read(1)

@@ -163,3 +163,18 @@ def test_the_event_loop_is_made_again_after_it_could_not_be(child, mode):
         say([context.info("first").error, *context.resumable_stream("second", source)])
     """
     assert child(code, mode).hear() == ["OSError", "a"]
+
+
+def test_under_gevent_a_process_exits_after_a_source_has_used_a_thread(child):
+    code = """
+        from gevent import monkey
+        monkey.patch_all()
+        import asyncio
+
+        async def source():
+            yield await asyncio.to_thread(str, 1)
+
+        say(list(connect().resumable_stream("s", source)))
+    """
+    process = child(code)
+    assert (process.hear(), process.process.wait(20)) == (["1"], 0)

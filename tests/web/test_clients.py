@@ -1,11 +1,13 @@
 """The SSE parsers that people use, in Python and JavaScript, on a body that is cut at every byte."""
 
 import json
+from contextlib import nullcontext
 
 import httpx
 import openai._streaming
 import pytest
 import sseclient
+from google import genai
 from httpx_sse import EventSource
 from support.docs import snippet
 from support.node import node
@@ -107,3 +109,48 @@ def test_the_ai_sdk_does_not_double_a_resumed_message(connect, version, start):
     parts = [*start, {"type": "text-start", "id": "t"}, *deltas, {"type": "text-end", "id": "t"}]
     body = b"".join(respond(connect(), {}, "s", map(sse, parts), format="ai-sdk").body).decode()
     assert (node("resumed.mjs", version, given=body), body.count('"start"')) == (["ab"], 1)
+
+
+def test_the_ai_sdk_keeps_a_message_that_goes_on_after_an_approval(connect):
+    parts = [{"type": "tool-output-available", "toolCallId": "c", "output": 1}, {"type": "finish"}]
+    body = b"".join(respond(connect(), {}, "s", map(sse, parts), format="ai-sdk").body).decode()
+    assert node("approved.mjs", given=body) == [["Shall I?", "output-available"]]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_geminis_sdk_reads_through_heartbeats_and_raises_for_a_bad_ending(connect, fails):
+    part = sse({"candidates": [{"content": {"parts": [{"text": "a"}]}}]})
+    source, texts = Feeder(f": a comment\n\nid: 1\n{part}"), []
+    live = respond(connect(), {}, "s", source, format="gemini", heartbeat=0.001).body
+    body = b"".join(take(live, 5))
+    source.send(KeyError()) if fails else source.end()
+    reply = httpx.Response(200, content=body + b"".join(live))
+    http = httpx.Client(transport=httpx.MockTransport(lambda request: reply))
+    client = genai.Client(api_key="x", http_options={"httpx_client": http, "base_url": "http://127.0.0.1"})
+    with pytest.raises(genai.errors.APIError, match="failed") if fails else nullcontext():
+        for each in client.models.generate_content_stream(model="m", contents="?"):
+            texts.append(each.text)
+    assert texts == ["a"]
+
+
+def test_without_a_heartbeat_a_response_has_no_comment(connect):
+    body = b"".join(respond(connect(), {}, "s", [sse("a")], format="framed", heartbeat=None).body)
+    assert [line for line in body.splitlines() if line.startswith(b":")] == []
+
+
+@pytest.mark.parametrize("format", ["framed", "openai"])
+@pytest.mark.parametrize("render", [str, lambda chunk: sse(f"<{len(chunk)}") + sse(f"{len(chunk)}>")])
+def test_cuts_at_any_byte_repeat_no_rendered_event(connect, format, render):
+    def read(last_id):
+        environ = {"HTTP_LAST_EVENT_ID": last_id}
+        return b"".join(respond(context, environ, "s", format=format, render=render).body)
+
+    (context := connect()).run(
+        "s", ["data: a\n\ndata: b\n\nda", "ta: c\n\n: x", "\n\n", "data: d\n\ndata: e"]
+    )
+    expected = with_httpx_sse(body := read(""))[0]
+    assert len(expected) >= 5
+    for cut in range(len(body)):
+        events, last_id = with_httpx_sse(body[:cut])
+        one_more, next_id = with_httpx_sse(b"".join(read(last_id).partition(b"\n\n")[:2]))
+        assert events + one_more + with_httpx_sse(read(next_id or last_id))[0] == expected, body[:cut]

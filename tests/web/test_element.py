@@ -210,7 +210,7 @@ def test_the_users_selection_stays_while_text_arrives(page, show, source, markdo
     source.send("b", None)
     expect(element).to_have_attribute("state", "done")
     assert page.evaluate("getSelection().toString()") == "a"
-    page.evaluate("getSelection().empty()")
+    element.evaluate("(element) => (document.body.append(element), getSelection().empty())")
     expect(element).to_have_text("a😀b")
 
 
@@ -259,3 +259,39 @@ def test_watch_tells_of_changes_and_of_a_page_that_is_shown_again(page, show, pr
     listed = [{"id": source.pk, "state": "running", "url": source.url}]
     assert page.evaluate("seen") == [[], listed, listed]
     source.send(None)
+
+
+def test_an_element_that_is_morphed_into_the_next_answer_can_stop_that(page, show, source, project, web):
+    element = show(source.tag())
+    expect(element).to_have_attribute("status", re.compile("."))
+    assert element.evaluate("(element) => element.stop()")
+    expect(element).to_have_attribute("state", "cancelled")
+    second = project.ask(web)
+    morph = """async (element, src) => {
+        for (const [name, value] of [["state", "running"], ["after", ""], ["src", src]])
+            element.setAttribute(name, value);
+        await null;
+        return element.stop();
+    }"""
+    assert (element.evaluate(morph, second.url), project.row(second).stream_state) == (True, "cancelled")
+    assert ["stream-reset", None] in page.evaluate("seen")
+    second.send(None)
+
+
+def test_watch_refuses_a_page_in_place_of_the_list(page, show, web):
+    show("")
+    code = "async (url) => (await import('resumable-sync')).watch(url, {}).catch((error) => error.status)"
+    assert page.evaluate(code, address_of(web, "<p>Log in")) == 200
+
+
+def test_resumable_fetch_stays_on_a_route_that_names_the_stream(page, show, source):
+    show("")
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    source.send(None)
+    code = """async (url) => {
+        const response = await (await import("resumable-sync")).resumableFetch(url);
+        return [response.headers.get("Content-Length"), (await response.text()).includes("done")];
+    }"""
+    assert page.evaluate(code, f"{source.url}?token=t") == [None, True]
+    assert {"token=t" in url for url in asked if source.url in url} == {True}

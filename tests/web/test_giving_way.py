@@ -244,13 +244,15 @@ def test_a_poll_before_the_first_text_sends_a_position(connect):
     assert [event.data for event in ask(context, last_id, last_lines=1)[:-1]] == ["a\n", "b\n"]
 
 
-def test_a_poll_keeps_back_rendered_events_that_have_no_position_yet(connect):
+def test_polls_get_each_rendered_event_once(connect):
     context, arguments = connect(), {"format": "framed", "render": str}
     with context.writer("s") as writer:
         writer.write("data: a\n\ndata: ")
-        assert [event.data for event in ask(context, **arguments) if event.data] == []
+        [first] = [event for event in ask(context, **arguments) if event.data]
+        [empty] = ask(context, first.id, **arguments)
         writer.write("b\n\ndata: c")
-    assert [event.data for event in ask(context, **arguments)[:-1]] == ["a", "b", "c"]
+    rest = ask(context, empty.id, **arguments)[:-1]
+    assert [event.data for event in (first, *rest)] == ["a", "b", "c"]
 
 
 def test_a_poll_sends_rendered_events_that_a_comment_follows(connect):

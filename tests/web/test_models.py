@@ -1,18 +1,22 @@
 """The real OpenAI and Anthropic packages under gunicorn, against a stand-in model."""
 
+import gc
 import json
 import threading
+import weakref
 from functools import partial
 
 import anthropic
 import httpx
 import openai
 import pytest
+import requests
+import urllib3
 from support.model import model
 from support.sources import until_error
 from support.web import Steering, site
 
-from resumable_sync import ProducerLost, StreamCancelled, current_stream, hang_up
+from resumable_sync import ProducerLost, StreamCancelled, hang_up, hanging_up
 
 
 @pytest.mark.parametrize("worker", ["gevent", "gthread"])
@@ -60,6 +64,8 @@ def test_hang_up_leaves_a_finished_replys_connection_to_its_next_user(upstash):
 
 ASKED = {"model": "silent", "messages": [{"role": "user", "content": "?"}]}
 WAYS = {
+    "requests": lambda llm: requests.post(f"{llm.base_url}/chat", json=ASKED, stream=True),
+    "urllib3": lambda llm: urllib3.request("POST", f"{llm.base_url}/chat", json=ASKED, preload_content=False),
     "chat": lambda llm: llm.chat.completions.create(stream=True, **ASKED),
     "chat helper": lambda llm: llm.chat.completions.stream(**ASKED),
     "chat streaming": lambda llm: llm.chat.completions.with_streaming_response.create(stream=True, **ASKED),
@@ -80,8 +86,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_hang_up_works_for_each_way_of_streaming(connect, stack, way):
     def source():
-        with WAYS[way](client(base_url=stand_in.url, api_key="none")) as reply:
-            current_stream().on_stop(partial(hang_up, reply))
+        with WAYS[way](client(base_url=stand_in.url, api_key="none")) as reply, hanging_up(reply):
             yield "asked"
             test_is_over.wait()  # so that nothing but `hang_up` can close the connection
 
@@ -97,3 +102,34 @@ def test_hang_up_works_for_each_way_of_streaming(connect, stack, way):
 def test_hang_up_refuses_a_reply_that_has_no_connection_of_its_own(version, named):
     with pytest.raises(ValueError, match=named):
         hang_up(httpx.Response(200, content=iter([b"a"]), extensions={"http_version": version}))
+
+
+def test_hang_up_leaves_a_finished_requests_connection_to_its_next_user(upstash):
+    pool = urllib3.connection_from_url(upstash.url)
+    for _ in "12":
+        hang_up(pool.request("POST", "/", json=["PING"], headers={"Upstash-Encoding": "base64"}))
+    assert (pool.num_connections, pool.pool.queue[-1].is_connected) == (1, True)
+
+
+def test_hanging_up_checks_a_reply_at_once_and_forgets_it_afterwards(connect):
+    def source():
+        with pytest.raises(TypeError, match="not str"), hanging_up("a reply"):
+            pass
+        with hanging_up(httpx.Response(200)) as reply:
+            kept = weakref.ref(reply)
+        del reply
+        gc.collect()
+        yield str(kept())
+
+    assert list(connect().resumable_stream("s", source)) == ["None"]
+
+
+def test_a_stop_callback_that_was_removed_is_not_called(connect):
+    context, called, last = connect(), [], threading.Event()
+    with context.writer("s") as writer:
+        remove = writer.on_stop(partial(called.append, "removed"))
+        writer.on_stop(last.set)
+        remove()
+        remove()
+        context.cancel("s")
+        assert (last.wait(10), called) == (True, [])

@@ -92,12 +92,12 @@ export class ResumableStream extends HTMLElement {
    * @param {string | null} now
    */
   attributeChangedCallback(name, before, now) {
+    if (name === "src" && before !== now) this.#stopping = null;
     if (this.#isWriting || !this.#isRead || before === now) return;
     // htmx sets the server's attributes once more after a swap, which takes away those of this object.
     if (name === "aria-busy") return queueMicrotask(() => this.#showStatus());
     this.#pause();
     this.#isRead = false;
-    if (name === "src") this.#stopping = null;
     queueMicrotask(() => this.#resume());
   }
 
@@ -113,8 +113,10 @@ export class ResumableStream extends HTMLElement {
     this.#news = "";
     // Text that does not end at the cursor stays on the page until the whole of it has come again.
     const keepsText = fits || !(isRendered || this.#isUnfinished());
+    const had = this.#cursor;
     [this.#text, this.#cursor, this.#shown] = keepsText ? [text, after, text.length] : ["", "", -1];
     this.#isRead = true;
+    if (had && had !== this.#cursor && this.#isUnfinished()) this.#tell("stream-reset"); // events may come again
     // A strict Content-Security-Policy ignores the attribute, but allows this.
     if (this.getAttribute("style") === "white-space: pre-wrap") this.style.whiteSpace = "pre-wrap";
     this.#redraw();
@@ -123,6 +125,7 @@ export class ResumableStream extends HTMLElement {
   #resume() {
     if (!this.isConnected || this.#following || document.readyState === "loading") return;
     if (!this.#isRead) this.#read();
+    if (this.#text && this.#shown !== this.#text.length) this.#updateSoon(); // a selection had put it off
     if (!this.#isUnfinished()) return;
     const { signal } = (this.#following = new AbortController());
     this.#write({ error: null });

@@ -77,10 +77,13 @@ export async function watch(url, options) {
     const deadline = new Deadline(options.signal), away = page?.hidden;
     try {
       const { response } = away ? {} : await get(absolute(url), "application/json", session, options, deadline);
-      const text = response && (await deadline.race(response.text(), 2 * ANSWER_TIME));
+      if (response && !response.headers.get("Content-Type")?.includes("json"))
+        throw refusal(response, `The reply from ${response.url.split("?")[0]} is not JSON.`);
+      const text = response && (await deadline.race(response.text(), 2 * answerTime(session)));
       if (text && text !== last) options.onChange(JSON.parse(text).streams);
       last = text;
     } finally {
+      if (deadline.passed) session.misses = (session.misses ?? 0) + 1;
       deadline.close();
     }
     if (await pause(page?.hidden ? LONGEST_RETRY_AFTER : WATCH_POLL, options.signal)) last = undefined;
@@ -97,7 +100,8 @@ export async function watch(url, options) {
 export async function resumableFetch(input, init) {
   const given = new Request(input instanceof Request ? input : absolute(input), init), marked = new URL(given.url);
   marked.search += `${marked.search && "&"}resumable=start`;
-  const { method, headers, credentials, signal, cache, mode, redirect, referrerPolicy } = given;
+  const { method, headers, credentials, cache, mode, redirect, referrerPolicy } = given;
+  const signal = init?.signal ?? input.signal ?? given.signal; // in Node, a copy's signal dies with the copy
   const body = given.body === undefined || given.body ? await given.blob() : null; // Firefox has no `body`
   const settings = { method, headers, credentials, signal, cache, mode, redirect, referrerPolicy };
   const response = await fetch(marked, { ...init, ...settings, body: body?.size ? body : null });
@@ -117,7 +121,9 @@ export async function resumableFetch(input, init) {
     },
     cancel: (reason) => (cancelled.abort(reason), reader.cancel(reason).catch(() => {})),
   });
-  return Object.defineProperty(new Response(unbroken, response), "url", { value: response.url });
+  const whole = new Response(unbroken, response);
+  whole.headers.delete("Content-Length");
+  return Object.defineProperty(whole, "url", { value: response.url });
 }
 
 /** Our answer to a marked request is one line, which says where to read. Gives that, or any other's first bytes. */
