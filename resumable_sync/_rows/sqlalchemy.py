@@ -177,7 +177,7 @@ class SqlTable:
         children = [
             child
             for each in self._mapper.relationships
-            if each.direction is ONETOMANY
+            if each.direction is ONETOMANY and not each.viewonly
             for child in self._related(row, each)
         ]
         return [row, *cascade] if all(each in new for each in cascade + children) else []

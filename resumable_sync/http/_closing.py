@@ -45,34 +45,42 @@ def _openai(parts: Parts) -> bool:
     """Chat Completions or Responses. An SDK takes `[DONE]` off, so a `finish_reason` closes too."""
     is_closed = False
     for part in parts:
-        if part.get("error") or part["type"] in ("error", "response.failed"):
+        kind, choices = str(part["type"]), _objects(part.get("choices"))
+        if part.get("error") or kind in ("error", "response.failed"):
             return False
-        if part["type"] in ("response.completed", "response.incomplete"):
+        if kind in ("response.completed", "response.incomplete") or _any_has(choices, "finish_reason"):
             return True
-        if part.get("choices"):
-            return is_closed or _any_has(part["choices"], "finish_reason")
-        is_closed = is_closed or part["type"] == "[DONE]"
+        deltas = _objects([each.get("delta") for each in choices])
+        if kind.startswith("response.") or any(each[key] for each in deltas for key in each if key != "role"):
+            break
+        is_closed = is_closed or kind == "[DONE]"
     return is_closed
 
 
 def _gemini(parts: Parts) -> bool:
     for part in parts:
-        if part.get("error"):
+        candidates, feedback = _objects(part.get("candidates")), _objects([part.get("promptFeedback")])
+        if _any_has(candidates, "finishReason") or _any_has(feedback, "blockReason"):
+            return True
+        if part.get("error") or _any_has(candidates, "content"):
             return False
-        if _any_has(part.get("candidates"), "finishReason"):
-            return True
-        if _any_has([part.get("promptFeedback")], "blockReason"):
-            return True
     return False
 
 
-def _any_has(items: object, key: str) -> bool:
-    return isinstance(items, list) and any(isinstance(each, dict) and each.get(key) for each in items)
+def _objects(items: object) -> list[dict[str, Any]]:
+    return [each for each in items if isinstance(each, dict)] if isinstance(items, list) else []
 
 
-def _ends_with(closing: str) -> Callable[[Parts], bool]:
+def _any_has(objects: list[dict[str, Any]], key: str) -> bool:
+    return any(each.get(key) for each in objects)
+
+
+def _ends_with(closing: str, prefixes: tuple[str, ...]) -> Callable[[Parts], bool]:
+    """Only events with these prefixes decide, since an app may add its own after the closing one."""
+
     def succeeded(parts: Parts) -> bool:
-        return next((each["type"] for each in parts if each["type"] not in ("ping", "[DONE]")), "") == closing
+        kinds = (str(part["type"]) for part in parts)
+        return next((kind for kind in kinds if kind.startswith(prefixes)), "") == closing
 
     return succeeded
 
@@ -80,7 +88,7 @@ def _ends_with(closing: str) -> Callable[[Parts], bool]:
 SUCCEEDED: dict[str, Callable[[Parts], bool]] = {
     "ai-sdk": _ai_sdk,
     "openai": _openai,
-    "anthropic": _ends_with("message_stop"),
-    "ag-ui": _ends_with("RUN_FINISHED"),
+    "anthropic": _ends_with("message_stop", ("message_", "content_block_", "error")),
+    "ag-ui": _ends_with("RUN_FINISHED", ("RUN_", "TEXT_MESSAGE_", "TOOL_CALL_")),
     "gemini": _gemini,
 }

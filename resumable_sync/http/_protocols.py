@@ -48,6 +48,8 @@ class _Gemini(_Protocol):
     has_ids = False
 
     def _event(self, text: str, life: str, offset: int) -> str:
+        if text.lstrip().startswith("{"):  # Gemini's own error has no `data: `
+            return sse("".join(line.strip() for line in text.split("\n")))
         return "".join(sse(each.data) for each in parse_sse(f"{text}\n\n"))
 
     def _error(self, code: str, message: str) -> str:

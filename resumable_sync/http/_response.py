@@ -252,7 +252,11 @@ class Exchange:
             self._marks,
         )
         body = Body(
-            follower, partial(self.follow, keys, poll=poll), settings, self._description(start), reset=reset
+            follower,
+            partial(self._follow_for, start, keys, poll=poll),
+            settings,
+            self._description(start),
+            reset=reset,
         )
         if start.after_end and not (reset or phase.live or body.has_news(start.told)):
             body.close()
@@ -269,7 +273,7 @@ class Exchange:
         page = follower.page
         can_start_over = self._encoder.can_start_over and not self._marks
         may_be_replaced = page and (page.replaying or (recovery and phase is Phase.LOST))
-        if page and may_be_replaced and not (can_start_over or start.position.past_start):
+        if page and may_be_replaced and not (can_start_over or start.position.past_start or start.events):
             body.wait_for_replay(page.length)
         time_limit = servers.time_for_response(self._environ, reconnects=self.reconnects)
         if view := running_view():  # a server counts from the start of the request
@@ -301,7 +305,7 @@ class Exchange:
     def _open(self, keys: Keys, start: Start, poll: bool) -> Follower:
         source, lines = self._unused_source, None if start.given else self._arguments.last_lines
         if source is None or start.resumes or self.method == "HEAD":
-            return self.follow(keys, start.position, lines, poll=poll)
+            return self._follow_for(start, keys, start.position, lines, poll=poll)
         try:
             self._unused_source = None
             return self.engine.start_or_follow(
@@ -316,6 +320,16 @@ class Exchange:
         except (BackendUnavailable, LimitExceeded):
             self._unused_source = source
             raise
+
+    def _follow_for(
+        self, start: Start, keys: Keys, position: Position, last_lines: int | None = None, *, poll: bool
+    ) -> Follower:
+        follower = self.follow(keys, position, last_lines, poll=poll)
+        # The client has part of the next chunk, which another attempt may have yielded differently.
+        if start.events and position == start.position and follower.state.life != position.life:
+            follower.close()
+            raise StreamRestarted(keys.stream_id)
+        return follower
 
     def _description(self, start: Start) -> str:
         """For follow.js. A comment, since a page on another origin may be unable to read a header."""

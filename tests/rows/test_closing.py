@@ -8,6 +8,9 @@ from resumable_sync.http._closing import BrokenAnswer, check_closing
 WORD = {"choices": [{"delta": {"content": "error"}}]}
 LAST, USAGE = {"choices": [{"finish_reason": "stop"}]}, {"choices": [], "usage": {}}
 WHOLE = [
+    ("openai", [WORD, LAST, {"choices": [{"delta": {"role": "assistant", "content": ""}}], "usage": {}}]),
+    ("anthropic", ["message_stop", "sources"]),
+    ("ag-ui", ["RUN_FINISHED", "CUSTOM"]),
     ("openai", [WORD, "[DONE]"]),
     ("openai", [*[WORD] * 200, LAST, USAGE]),
     ("openai", ["response.created", "response.incomplete"]),
@@ -21,6 +24,9 @@ WHOLE = [
 BROKEN = [
     *((format, []) for format, _ in WHOLE),
     ("openai", [WORD, USAGE]),
+    ("openai", [LAST, "[DONE]", WORD]),
+    ("openai", ["response.completed", "response.created"]),
+    ("gemini", [{"candidates": [{"finishReason": "STOP"}]}, {"candidates": [{"content": {"parts": []}}]}]),
     ("openai", [LAST, {"error": {"message": "no"}}, "[DONE]"]),
     ("openai", ["response.failed", "[DONE]"]),
     ("openai", [[1], {"choices": 1}]),

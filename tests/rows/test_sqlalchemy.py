@@ -219,6 +219,8 @@ def test_a_refused_start_takes_back_what_is_new_and_nothing_else(project):
             message_id = sa.Column(sa.ForeignKey("message.id"))
 
         Message.files = orm.relationship(File, cascade="all")
+        same_id = orm.foreign(File.id) == Message.id
+        Message.shown = orm.relationship(File, primaryjoin=same_id, viewonly=True)
         Base.metadata.create_all(engine)
         session.add(old := File(name="old"))
         session.commit()

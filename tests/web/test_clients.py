@@ -117,13 +117,15 @@ def test_the_ai_sdk_keeps_a_message_that_goes_on_after_an_approval(connect):
     assert node("approved.mjs", given=body) == [["Shall I?", "output-available"]]
 
 
-@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(
+    "fails", [None, KeyError(), '{\n  "error": {\n    "code": 500, "message": "failed"\n  }\n}\n']
+)
 def test_geminis_sdk_reads_through_heartbeats_and_raises_for_a_bad_ending(connect, fails):
     part = sse({"candidates": [{"content": {"parts": [{"text": "a"}]}}]})
     source, texts = Feeder(f": a comment\n\nid: 1\n{part}"), []
     live = respond(connect(), {}, "s", source, format="gemini", heartbeat=0.001).body
     body = b"".join(take(live, 5))
-    source.send(KeyError()) if fails else source.end()
+    source.end(*filter(None, [fails]))
     reply = httpx.Response(200, content=body + b"".join(live))
     http = httpx.Client(transport=httpx.MockTransport(lambda request: reply))
     client = genai.Client(api_key="x", http_options={"httpx_client": http, "base_url": "http://127.0.0.1"})
@@ -154,3 +156,16 @@ def test_cuts_at_any_byte_repeat_no_rendered_event(connect, format, render):
         events, last_id = with_httpx_sse(body[:cut])
         one_more, next_id = with_httpx_sse(b"".join(read(last_id).partition(b"\n\n")[:2]))
         assert events + one_more + with_httpx_sse(read(next_id or last_id))[0] == expected, body[:cut]
+
+
+@pytest.mark.parametrize(("format", "told"), [("framed", b"event: reset"), ("openai", b"was replaced")])
+def test_a_count_of_rendered_events_holds_for_one_text_only(connect, format, told):
+    context, arguments = connect(), {"format": format, "render": lambda chunk: sse(chunk) * 2}
+    context.run("s", ["old"])
+    _, last_id = with_httpx_sse(
+        b"".join(b"".join(respond(context, {}, "s", **arguments).body).partition(b"\n\n")[:2])
+    )
+    context.delete("s")
+    context.run("s", ["new"])
+    body = b"".join(respond(context, {"HTTP_LAST_EVENT_ID": last_id}, "s", **arguments).body)
+    assert (told in body, body.count(b"data: new")) == (True, 2 if format == "framed" else 0)

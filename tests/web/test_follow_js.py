@@ -63,14 +63,12 @@ def name():
 def test_a_cut_at_any_byte_loses_and_repeats_nothing(run, proxy, context, name, format):
     chunks, pieces = STREAMS[format]
     list(context.resumable_stream(name, chunks))
-    results = run(
-        READ_EACH, [f"{proxy.url}/s/{name}?format={format}&trouble=cut{n}" for n in range(250, 760)]
-    )
+    *urls, last = [f"{proxy.url}/s/{name}?format={format}&trouble=cut{n}" for n in range(250, 680)]
+    results = run(READ_EACH, urls)
     assert {(tuple(got["pieces"]), got["end"]["state"]) for got in results} == {(tuple(pieces), "done")}
     assert results[0]["statuses"] == ["reconnecting", "live"]
-    assert ["live"] in [
-        got["statuses"] for got in results[-20:]
-    ]  # so the cuts have reached the response's end
+    # The cuts have reached the response's end. It is asked alone, since in the crowd it may time out.
+    assert run(READ_EACH, [last])[0]["statuses"] == ["live"]
 
 
 def test_it_goes_on_after_an_error_status_or_a_silence(run, proxy, context, name):
