@@ -123,7 +123,8 @@ def as_response(request: HttpRequest, answer: StreamResponse) -> HttpResponseBas
     if not isinstance(body, Body):
         return HttpResponse(body, status=answer.status, headers=answer.headers)
 
-    body.on_handover.append(release_connections)
+    if body.waits:  # after a poll, `CONN_MAX_AGE` decides, or each poll would connect anew
+        body.on_handover.append(release_connections)
     content = _AsyncBody(body) if hasattr(request, "scope") else body
     return StreamingHttpResponse(content, status=answer.status, headers=answer.headers)
 

@@ -97,6 +97,11 @@ class Body:
     def start(self) -> Position:
         return self._start
 
+    @property
+    def waits(self) -> bool:
+        """False for a poll, which sends what is ready and closes."""
+        return self._follower.waits
+
     def give_way(self) -> None:
         """Send what is ready, tell the client to come back, and close. Any thread may call it."""
         self._follower.stop_waiting()

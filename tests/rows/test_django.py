@@ -397,3 +397,16 @@ def test_a_task_hides_its_callers_variables_and_is_refused_under_test_case(proje
         say(row.stream_text)
     """
     assert project(models, code) == "nobody"
+
+
+def test_a_poll_keeps_its_connection_and_a_held_response_gives_it_back(project):
+    code = """
+        (row := Message()).reserve_stream()
+        kept = []
+        for query in ("poll=1", "poll=0"):
+            reply = Client().get(f"{row.stream_url}?{query}", headers={"Accept": "text/event-stream"})
+            next(reply.streaming_content)
+            kept.append(connection.connection is not None)
+        say(kept)
+    """
+    assert project(PLAIN, code) == [True, False]
