@@ -16,16 +16,19 @@ def project(child, tmp_path):
 
 def test_the_documented_app(project, tmp_path):
     (templates := tmp_path / "chat/templates").mkdir(parents=True)
-    (templates / "message.html").write_text(snippet("docs/rows.md", "{% load", "html"))
+    (templates / "chat.html").write_text(snippet("docs/rows.md", "{% load", "html"))
     (tmp_path / "chat/tasks.py").write_text(snippet("docs/rows.md", "chat/tasks.py"))
     code = """
-        import celery, re
+        import celery, chat.models, re, threading
+        may_answer = threading.Event()
+        chat.models.tokens = lambda question: may_answer.wait() and question.split()
         from django.contrib.auth.models import User
         from chat.tasks import ask_later
         client, user = Client(), User.objects.create()
         client.force_login(user)
-        page = client.post("/ask", {"question": "a <b>"}).text
+        page = client.post("/", {"question": "a <b>"}, follow=True).text
         url = re.search('src="(/streams/.*?)"', page)[1]
+        may_answer.set()
         assert b'"done"' in client.get(url).getvalue() and Client().get(url).status_code == 403
         strict = Client(enforce_csrf_checks=True)
         strict.cookies = client.cookies
