@@ -51,7 +51,10 @@ def _openai(parts: Parts) -> bool:
         if kind in ("response.completed", "response.incomplete") or _any_has(choices, "finish_reason"):
             return True
         deltas = _objects([each.get("delta") for each in choices])
-        if kind.startswith("response.") or any(each[key] for each in deltas for key in each if key != "role"):
+        ignored = "role" if "usage" in part else None  # some providers repeat it in the chunk with the usage
+        if kind.startswith("response.") or any(
+            each[key] for each in deltas for key in each if key != ignored
+        ):
             break
         is_closed = is_closed or kind == "[DONE]"
     return is_closed
@@ -62,7 +65,9 @@ def _gemini(parts: Parts) -> bool:
         candidates, feedback = _objects(part.get("candidates")), _objects([part.get("promptFeedback")])
         if _any_has(candidates, "finishReason") or _any_has(feedback, "blockReason"):
             return True
-        if part.get("error") or _any_has(candidates, "content"):
+        contents = _objects([each.get("content") for each in candidates])
+        pieces = [piece for each in contents for piece in _objects(each.get("parts"))]
+        if part.get("error") or any(any(piece.values()) for piece in pieces):
             return False
     return False
 

@@ -326,7 +326,8 @@ class Exchange:
     ) -> Follower:
         follower = self.follow(keys, position, last_lines, poll=poll)
         # The client has part of the next chunk, which another attempt may have yielded differently.
-        if start.events and position == start.position and follower.state.life != position.life:
+        page = follower.page if start.events and position == start.position else None
+        if page and not page.continues(position.life, position.offset + 1, 0):
             follower.close()
             raise StreamRestarted(keys.stream_id)
         return follower

@@ -745,3 +745,11 @@ def test_the_text_stays_held_back_while_one_lost_attempt_follows_another(connect
 
     leave(context := connect(), sse("old"))
     assert shown(respond(context, {}, "s", format="openai", recover=source).body) == ["new"]
+
+
+def test_a_count_of_rendered_events_holds_in_the_text_that_a_recovery_keeps(connect):
+    context, arguments = connect(), {"format": "openai", "render": lambda chunk: f"data: {chunk}\n\n" * 2}
+    life = leave(context, "a").cursor.partition(".")[0]
+    environ = {"HTTP_LAST_EVENT_ID": f"{life}.0-1"}
+    response = respond(context, environ, "s", recover=lambda: ["a", "b"], **arguments)
+    assert (response.status, shown(response.body)) == (200, ["a", "b", "b"])

@@ -8,6 +8,13 @@ from resumable_sync.http._closing import BrokenAnswer, check_closing
 WORD = {"choices": [{"delta": {"content": "error"}}]}
 LAST, USAGE = {"choices": [{"finish_reason": "stop"}]}, {"choices": [], "usage": {}}
 WHOLE = [
+    (
+        "gemini",
+        [
+            {"candidates": [{"finishReason": "STOP"}]},
+            {"candidates": [{"content": {"parts": [{"text": ""}]}}]},
+        ],
+    ),
     ("openai", [WORD, LAST, {"choices": [{"delta": {"role": "assistant", "content": ""}}], "usage": {}}]),
     ("anthropic", ["message_stop", "sources"]),
     ("ag-ui", ["RUN_FINISHED", "CUSTOM"]),
@@ -26,7 +33,14 @@ BROKEN = [
     ("openai", [WORD, USAGE]),
     ("openai", [LAST, "[DONE]", WORD]),
     ("openai", ["response.completed", "response.created"]),
-    ("gemini", [{"candidates": [{"finishReason": "STOP"}]}, {"candidates": [{"content": {"parts": []}}]}]),
+    (
+        "gemini",
+        [
+            {"candidates": [{"finishReason": "STOP"}]},
+            {"candidates": [{"content": {"parts": [{"text": "a"}]}}]},
+        ],
+    ),
+    ("openai", [LAST, "[DONE]", {"choices": [{"delta": {"role": "assistant"}}]}]),
     ("openai", [LAST, {"error": {"message": "no"}}, "[DONE]"]),
     ("openai", ["response.failed", "[DONE]"]),
     ("openai", [[1], {"choices": 1}]),
