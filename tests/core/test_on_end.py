@@ -132,7 +132,7 @@ def test_on_stop_reaches_a_blocked_source_from_another_thread(make_context, ther
 
 def test_on_stop_is_not_called_for_a_source_or_writer_that_ends_by_itself(connect):
     context, calls = connect(), []
-    list(context.resumable_stream("s", lambda: current_stream().on_stop(lambda: calls.append("s")) or []))
+    list(context.resumable_stream("s", lambda: current_stream().on_stop(lambda: calls.append("s")) and []))
     for name in ("ended", "stopped"):
         with context.writer(name) as writer:
             writer.on_stop(lambda name=name: calls.append(name))

@@ -75,8 +75,8 @@ def test_after_a_kill_stop_cancels_a_lane_is_taken_over_and_an_sdk_gets_the_new_
     )
     with ResumableStreamContext(project.env["REDIS_URL"]) as context:
         wait_until(lambda: context.has_existing_stream(project.row(for_an_sdk).stream_id) == "lost")
-    for_an_sdk.send(sse("new"), None)
-    assert pairs(web.get(for_an_sdk.url)) == [("message", "new")]
+    for_an_sdk.send(sse("new"), sse("[DONE]"), None)
+    assert pairs(web.get(for_an_sdk.url)) == [("message", "new"), ("message", "[DONE]")]
     assert project.recover_streams().strip() == "Recovered or saved: 0"
     assert [each.notes().count("started") for each in (stopped, holder)] == [1, 1]
 
