@@ -23,8 +23,8 @@ from ._following.stored import Snapshot
 from ._process import shutdown as _shutdown
 from ._process.monitor import Stats
 from ._producing.current import CurrentStream, current_stream
-from ._producing.ending import Ending
 from ._producing.hang_up import hang_up, hanging_up
+from ._producing.on_end import Ending
 from ._producing.tools import in_own_thread
 from ._producing.writer import StreamWriter
 from ._redis.custom import Publisher, Subscriber

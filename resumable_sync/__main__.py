@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if sys.stdout is None:
         return 141
-    logger.addHandler(logging.NullHandler())  # a failure is told once, below
+    logger.addHandler(logging.NullHandler())  # silence the log: errors are printed once, below
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         prefix = getattr(
@@ -48,7 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        # Redirect stdout, or Python's flush at exit would fail again and print an error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return 141
         _complain(str(error))
@@ -66,7 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> Any:
-        super().error(_printable(re.sub(r"://\S*", "://...", message)))  # it may quote a misplaced URL
+        # Hide URLs: the message may quote a misplaced one, which can hold a password.
+        super().error(_printable(re.sub(r"://\S*", "://...", message)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -137,7 +139,7 @@ def _show(context: ResumableStreamContext, options: argparse.Namespace) -> None:
 
 def _tail(context: ResumableStreamContext, options: argparse.Namespace) -> None:
     """print a stream's last lines"""
-    if options.lines.strip().startswith("+"):  # which tail(1) counts from the start
+    if options.lines.strip().startswith("+"):  # in tail(1), +N counts from the start
         raise ValueError("-n counts lines from the end, and takes no +")
     snapshot = context.snapshot(options.id, last_lines=options.lines)
     as_json = "json" in options
@@ -198,7 +200,7 @@ def _check(context: ResumableStreamContext, options: argparse.Namespace) -> None
 
 
 def _print_text(chunks: Iterable[str]) -> None:
-    """Exactly, into a pipe. A terminal gets colours and line ends, and every other control code as text."""
+    """A pipe gets the exact text. On a terminal, escape control codes except colours, tabs and line ends."""
     terminal = sys.stdout.isatty()
     try:
         for chunk in chunks:

@@ -23,8 +23,8 @@ from ._errors import ResumableStreamError as Error
 from ._feed import Feed
 from ._following import stored
 from ._following.feeds import Feeds
-from ._following.follower import Follower
 from ._following.positions import Position
+from ._following.reader import Follower
 from ._options import Options, StreamId, checked_id
 from ._process import shutdown
 from ._process.monitor import Observer, Stats
@@ -32,15 +32,22 @@ from ._process.runtime import Runtime
 from ._process.services import Services
 from ._producing.forms import Source, StreamOptions, check_source, discard
 from ._producing.launcher import Launcher
-from ._producing.life import End
 from ._producing.outbox import Outbox
 from ._producing.producer import Producer
+from ._producing.state import End
 from ._producing.writer import StreamWriter
 from ._redis.backends import Backend
 from ._redis.keys import Keys, stream_keys
 from ._redis.operations import Operations
 from ._redis.store import ClaimMode, Page, Store, new_token
-from ._request.surroundings import Surroundings, after_transactions, in_transaction, wait_for_withdrawal
+from ._request.surroundings import (
+    Surroundings,
+    after_transactions,
+    in_transaction,
+    note_poll,
+    wait_for_withdrawal,
+    watch_reader,
+)
 from ._states import Phase, StreamState
 
 _CLEANUP_TIME = 1.0  # at shutdown, for sources to run their `finally`
@@ -60,7 +67,7 @@ class Engine:
         self.operations = Operations(services, store, listener)
         self._outbox = Outbox(services, store, listener, owner=self)
         self.launcher = Launcher(services, store, self._outbox, observers)
-        self._feeds = Feeds(services, store, listener, self._outbox)
+        self._feeds = Feeds(services, store, listener, self._outbox, watch_reader)
         store.tell_readers, store.tell_owner = self._feeds.on_message, self._outbox.on_message
         self._waited_for: set[Producer] = set()
         self._exit_deadline = 0.0
@@ -84,6 +91,7 @@ class Engine:
         return Follower(self._feeds, feed.keys, position, feed, page=page)
 
     def snapshot(self, keys: Keys, position: Position, last_lines: int | None) -> stored.Snapshot:
+        note_poll(keys.sentinel)
         return stored.snapshot(self._feeds, keys, position, last_lines)
 
     def start_or_follow(
@@ -112,7 +120,7 @@ class Engine:
         wait_for_withdrawal(keys.sentinel)
         try:
             follower = self.follow(keys, position) if position.past_start else None
-            if follower is None and self._feeds.local_producer(keys.stream_id):  # which needs no Redis
+            if follower is None and self._feeds.local_producer(keys.stream_id):  # following it needs no Redis
                 follower = follow_instead()
             while follower is None:
                 began = time.monotonic()
@@ -208,37 +216,41 @@ class Engine:
     def cancel(self, keys: Keys, *, wait: bool) -> bool:
         producer = self._feeds.local_producer(keys.stream_id)
         try:
-            stopped, life = self.store.cancel(keys)
+            stopped, text_id = self.store.cancel(keys)
         except BackendUnavailable:
             if producer is None:
                 raise
-            stopped, life = False, ""
+            stopped, text_id = False, ""
         # A producer here can be stopped even when Redis is down or has forgotten it.
         if producer:
-            stopped, life = producer.stop(Phase.CANCELLED) or stopped, life or producer.feed.life
+            stopped, text_id = producer.stop(Phase.CANCELLED) or stopped, text_id or producer.feed.text_id
         # `on_end` may be waiting for a row that the caller's transaction has locked.
-        if wait and life and not self._wait_for_end(keys, life, _LOCKED_WAIT if in_transaction() else None):
-            after_transactions(partial(self._wait_after_transaction, keys, life))
+        if (
+            wait
+            and text_id
+            and not self._wait_for_end(keys, text_id, _LOCKED_WAIT if in_transaction() else None)
+        ):
+            after_transactions(partial(self._wait_after_transaction, keys, text_id))
         return stopped
 
-    def _wait_for_end(self, keys: Keys, life: str, timeout: float | None) -> bool:
+    def _wait_for_end(self, keys: Keys, text_id: str, timeout: float | None) -> bool:
         with (
-            suppress(StreamInterrupted, StreamNotFound, StreamExpired),  # each of them is an end
-            closing(Follower(self._feeds, keys, Position(life, _PAST_ANY_END))) as follower,
+            suppress(StreamInterrupted, StreamNotFound, StreamExpired),  # each means that it has ended
+            closing(Follower(self._feeds, keys, Position(text_id, _PAST_ANY_END))) as follower,
         ):
             return follower.pull(timeout) is None
         return True
 
-    def _wait_after_transaction(self, keys: Keys, life: str, committed: bool) -> None:
+    def _wait_after_transaction(self, keys: Keys, text_id: str, committed: bool) -> None:
         if committed:
             with suppress(BackendUnavailable):  # the cancel stands, and the caller's later callbacks must run
-                self._wait_for_end(keys, life, None)
+                self._wait_for_end(keys, text_id, None)
 
     def delete(self, keys: Keys) -> None:
         producer = self._outbox.latest.get(keys.stream_id)
         self.store.delete(keys)
         if producer:
-            producer.notice(Phase.DELETED)  # Redis does not tell a producer that it has forgotten
+            producer.notice(Phase.DELETED)  # if Redis has lost the stream, it sends no notice
 
     def stats(self) -> Stats:
         producers, monitor = self._outbox.producers, self.services.monitor

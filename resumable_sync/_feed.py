@@ -1,4 +1,4 @@
-"""The recent text of one life of a stream, shared by the readers in this process.
+"""A stream's recent text, under one text id, shared by the readers in this process.
 
 One party at a time adds text, and readers take no lock: a segment's list only grows, and the tuple of
 segments is replaced whole. Text is added before the length or ending that speaks of it, so a reader
@@ -10,7 +10,6 @@ from bisect import bisect_right
 from itertools import accumulate
 from operator import itemgetter
 
-from ._process.pacer import Pacer
 from ._process.runtime import Wakeup
 from ._redis import batches
 from ._redis.batches import BATCH_CHARACTERS
@@ -44,20 +43,20 @@ class Feed:
         "full_at",
         "keeps_all",
         "keys",
-        "life",
         "logged",
         "message",
         "segments",
         "tail",
+        "text_id",
         "unsaved",
         "wakeups",
         "woken_at",
     )
 
-    def __init__(self, keys: Keys, life: str, start: int = 0, *, keeps_all: bool = False) -> None:
+    def __init__(self, keys: Keys, text_id: str, start: int = 0, *, keeps_all: bool = False) -> None:
         self.keys = keys
         self.keeps_all = keeps_all  # for `on_end`: old segments are packed, and not forgotten
-        self.life = life
+        self.text_id = text_id
         self.tail: list[str] = []
         self.segments: tuple[tuple[int, Chunks], ...] = ((start, self.tail),)
         self.end = start
@@ -72,8 +71,8 @@ class Feed:
         self.woken_at = 0.0
 
     @classmethod
-    def of_text(cls, keys: Keys, life: str, text: str) -> "Feed":
-        feed = cls(keys, life)
+    def of_text(cls, keys: Keys, text_id: str, text: str) -> "Feed":
+        feed = cls(keys, text_id)
         for start in range(0, len(text), BATCH_CHARACTERS):
             feed.tail = [text[start : start + BATCH_CHARACTERS]]
             feed.segments = (*feed.segments, (start, feed.tail))
@@ -91,8 +90,7 @@ class Feed:
         if self.keeps_all and (old := len(segments) - WINDOW_SEGMENTS - 1) >= 0:
             start, chunks = segments[old]
             segments = (*segments[:old], (start, _packed(chunks)), *segments[old + 1 :])
-        if self.end == end:  # else a finalizer or a signal handler has added text meanwhile
-            self.segments, self.tail, self.full_at = segments, tail, end + BATCH_CHARACTERS
+        self.segments, self.tail, self.full_at = segments, tail, end + BATCH_CHARACTERS
 
     def forget_before(self, offset: int) -> None:
         """Forget the old segments that end before `offset`. The log has the text up to there."""
@@ -103,9 +101,7 @@ class Feed:
         )
         count = min(stale, bisect_right(segments, offset, key=_start) - 1)
         if count > 0 and not self.keeps_all:
-            kept = segments[count:]
-            if self.segments is segments:  # else a finalizer or a signal handler has changed them
-                self.segments = kept
+            self.segments = segments[count:]
 
     def skip_to(self, offset: int) -> None:
         """Carry on at `offset`, and leave what lies before it to the log."""
@@ -131,10 +127,6 @@ class Feed:
         self.awaited, self.woken_at = False, time.monotonic()
         for wakeup in list(self.wakeups):
             wakeup.set()
-
-    def wake_soon(self, pacer: Pacer, last_time: float) -> None:
-        self.awaited = False
-        pacer.pass_on(self.wake, last_time)
 
 
 class FeedCursor:

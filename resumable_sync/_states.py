@@ -25,7 +25,7 @@ class Phase(StrEnum):
     CANCELLED = "cancelled"
     LOST = "lost"
     DELETED = "deleted"
-    REPLACED = "replaced"  # another life has begun
+    REPLACED = "replaced"  # another text has taken its place
     RECOVERED = "recovered"  # told only to an owner or a claim: another attempt carries on the work
     UNKNOWN = "unknown"
     UNREACHABLE = "unreachable"  # never stored: Redis gave no answer or a claim was withdrawn, so try again

@@ -12,9 +12,9 @@ from celery.exceptions import Ignore, Retry
 from ._context import ResumableStreamContext, engine_of
 from ._errors import BackendUnavailable, ProducerLost
 from ._options import Seconds, seconds
-from ._producing.delivery import Delivery
+from ._producing.attempt import Delivery
 from ._producing.forms import StreamOptionArguments, StreamOptions
-from ._producing.life import End
+from ._producing.state import End
 from ._request.surroundings import Surroundings
 from ._states import Phase
 from ._tasks import reservations
@@ -32,7 +32,7 @@ def streaming_task(
     append: bool = False,
     **options: Any,
 ) -> Callable[[Callable[..., Any]], Any]:
-    """Make a function that gives a source a task, whose id is a stream's id.
+    """Turn a function that gives a source into a Celery task. The task's id is the stream's id.
 
     With `app=None` it is a shared task. `context` may be a function that returns the context.
     The stream is reserved before the task is queued, until its ETA plus `queue_timeout` seconds.
@@ -42,8 +42,8 @@ def streaming_task(
     if not isinstance(context, ResumableStreamContext) and not callable(context):
         raise TypeError(f"context must be a ResumableStreamContext or give one, not {type(context).__name__}")
     given = {name: options.pop(name) for name in StreamOptionArguments.__annotations__ if name in options}
-    # Options become members of the task's class. Unlike a base class of ours, that leaves Celery to pick
-    # the app's own base when it is ready to.
+    # Options become members of the task's class. A base class of ours would replace the app's own
+    # base class, which Celery picks only later, when it creates the task.
     members = {
         "stream_context": staticmethod(context if callable(context) else lambda: context),
         "queue_timeout": seconds("queue_timeout", queue_timeout),
@@ -109,13 +109,13 @@ class _Attempt:
             )
 
     def _give_way(self, phase: Phase) -> NoReturn:
-        """`Ignore` passes through `autoretry_for`, and stores no result."""
+        """End a task that does not own its stream. `Ignore` skips `autoretry_for`, and stores no result."""
         task, request = self.task, self.task.request
         if phase is Phase.LOST:
             raise ProducerLost(request.id, "its context was closed")
         if phase in (Phase.DONE, Phase.REPLACED):
             raise Ignore(reservations.DUPLICATE)
-        if not request.is_eager:  # or whoever waits for the result would hang
+        if not request.is_eager:  # mark it as revoked, or whoever waits for the result would hang
             stores = not task.ignore_result
             task.backend.mark_as_revoked(
                 request.id, "its stream was cancelled", request=request, store_result=stores
@@ -159,7 +159,7 @@ def _apply_async(
     task_id, context = task_id or uuid(), task.stream_context()
     timeout = _time_in_queue(task, options)
     attempt, reserved = _attempt_of(task) if task.request.id == task_id else None, False
-    if attempt:  # a retry: let go first, since another worker may have it at once
+    if attempt:  # this is a retry: release the stream first, since another worker may start at once
         task.request.stream_reached = True
         attempt.release(timeout)
     else:
@@ -189,7 +189,7 @@ def _time_in_queue(task: Any, options: dict[str, Any]) -> float:
 
 
 def _retry(task: Any, *args: Any, **options: Any) -> Any:
-    """In eager mode, Celery acts on `retry(throw=False)` only if the task returns what it gave."""
+    """In eager mode, Celery acts on `retry(throw=False)` only if the task returns the `Retry`."""
     retry = _inherited(task).retry(*args, **options)
     if task.request.is_eager and (attempt := _attempt_of(task)):
         attempt.eager_retry = retry

@@ -83,7 +83,8 @@ def stream_urls(model: Any, visible: Rows, stoppable: Rows | None = None) -> Any
     def on_primary(rows: Rows, request: HttpRequest) -> Any:
         if not isinstance(found := rows(request), QuerySet | Manager):
             raise TypeError(f"visible and stoppable must return a queryset, not {type(found).__name__}")
-        return found.using(found.select_for_update().db).order_by()  # that is where its writes would go
+        # `select_for_update()` makes `.db` the database for writes, which is the primary. No query runs.
+        return found.using(found.select_for_update().db).order_by()
 
     def find(rows: Rows, request: HttpRequest, stream_id: str) -> tuple[DjangoTable, Any]:
         queryset = on_primary(rows, request).prefetch_related(None).defer("stream_text")
@@ -113,7 +114,7 @@ def stream_urls(model: Any, visible: Rows, stoppable: Rows | None = None) -> Any
         path("<stream_id>/stop", stop),
     ]
     for pattern, alias in itertools.product(patterns, connections):
-        # Stop waits for another connection's save, and a poll needs no transaction.
+        # Opt out of ATOMIC_REQUESTS: Stop waits for another connection's save, and polls need no transaction.
         pattern.callback = transaction.non_atomic_requests(alias)(pattern.callback)
     return include(patterns)
 
@@ -123,14 +124,14 @@ def as_response(request: HttpRequest, answer: StreamResponse) -> HttpResponseBas
     if not isinstance(body, Body):
         return HttpResponse(body, status=answer.status, headers=answer.headers)
 
-    if body.waits:  # after a poll, `CONN_MAX_AGE` decides, or each poll would connect anew
+    if body.waits:  # a poll leaves its connections to `CONN_MAX_AGE`, or each poll would reconnect
         body.on_handover.append(release_connections)
     content = _AsyncBody(body) if hasattr(request, "scope") else body
     return StreamingHttpResponse(content, status=answer.status, headers=answer.headers)
 
 
 class _AsyncBody:
-    """Under ASGI, Django reads a blocking iterator to its end before it sends any of it."""
+    """An async body. Under ASGI, Django reads a blocking iterator to its end before sending any of it."""
 
     def __init__(self, body: Body) -> None:
         self._body = body
@@ -139,12 +140,11 @@ class _AsyncBody:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         take: Any = next
         loop = asyncio.get_running_loop()
-        # Its own thread: a few waiting readers would use up the loop's shared pool.
+        # Each response gets its own thread, since a few waiting readers would use up the loop's shared pool.
         thread = ThreadPoolExecutor(1, "resumable-sync-response")
         try:
-            data = await sync_to_async(take)(
-                self._body, None
-            )  # in the view's thread, which has its connections
+            # The first read runs in the view's thread, since it releases that thread's database connections.
+            data = await sync_to_async(take)(self._body, None)
             while data is not None:
                 yield data
                 data = await loop.run_in_executor(thread, take, self._body, None)

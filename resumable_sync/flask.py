@@ -25,7 +25,7 @@ class ResumableStreams:
         """`session` is a `scoped_session`, such as `db.session`, for models with `StreamedMixin`."""
         self._apps: list[Flask] = []
         self._session = session
-        self._site: Any = None  # of the last app set up
+        self._site: Any = None  # the `Site` of the app that was set up last
         self._routes: list[tuple[Any, ...]] = []
         if app is not None:
             self.init_app(app)
@@ -40,7 +40,7 @@ class ResumableStreams:
         if _NAME not in app.blueprints:
             app.register_blueprint(_STATIC)
         if (session := self._session if session is None else session) is not None:
-            from ._rows.site import Site  # which needs SQLAlchemy
+            from ._rows.site import Site  # imported here, since SQLAlchemy is optional
 
             self._site = Site(app, app.extensions[_NAME], session)
             for route in self._routes:
@@ -60,7 +60,7 @@ class ResumableStreams:
             self._site.add_routes(*route)
         elif self._apps:
             raise RuntimeError("add_routes needs ResumableStreams(app, session=db.session)")
-        else:  # for each app that a factory makes
+        else:  # there is no app yet, so `init_app` adds the routes to each app
             self._routes.append(route)
 
     @property

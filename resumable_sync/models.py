@@ -26,7 +26,7 @@ _SHOWN_IN_ADMIN = ("stream_id", "stream_state", "stream_text", "stream_message")
 
 
 class _Column(models.Field):
-    """An ordinary save leaves it as the database has it, since the instance may be older than the answer."""
+    """A column that an ordinary `save()` does not overwrite, since the instance may hold a stale value."""
 
     def pre_save(self, model_instance: Any, add: bool) -> Any:
         if add or (self.attname == "stream_text" and model_instance._has_new_text()):
@@ -35,7 +35,8 @@ class _Column(models.Field):
 
     def deconstruct(self) -> Any:
         name, _, args, kwargs = super().deconstruct()
-        return name, f"django.db.models.{self.get_internal_type()}", args, kwargs  # for plain migrations
+        # Migrations name Django's own field class, so that they do not import this private one.
+        return name, f"django.db.models.{self.get_internal_type()}", args, kwargs
 
 
 def _column(kind: Any, **options: Any) -> Any:
@@ -80,7 +81,7 @@ class StreamedModel(models.Model):
         abstract = True
 
     def stream_response(self, request: HttpRequest) -> HttpResponseBase:
-        """What the follow route answers, from a view of your own."""
+        """Return the follow route's response for this row, from a view of your own."""
         return as_response(request, routes.follow_afresh(self._stream_table(), self.stream_id, request.META))
 
     @classmethod
@@ -124,7 +125,7 @@ def table_to_sweep(model: Any, alias: str) -> DjangoTable | None:
 
 @receiver(class_prepared)
 def _watch_model(sender: Any, **_: object) -> None:
-    """An app with no streamed model gets no receiver, and Django keeps its quick deletes for other models."""
+    """Connect signals only for streamed models: a `pre_delete` receiver turns off Django's fast deletes."""
     if issubclass(sender, StreamedModel):
         pre_delete.connect(_erase_at_commit, sender)
         request_finished.connect(_sweep)
@@ -134,7 +135,7 @@ def _watch_model(sender: Any, **_: object) -> None:
 
 def _erase_at_commit(sender: Any, instance: Any, using: str, origin: Any = None, **_: object) -> None:
     table = DjangoTable(get_context, sender, using)
-    # The rows of a cascade have just been loaded. The app's own instance may be older than its answer.
+    # The rows of a cascade have just been loaded. The app's own instance may hold a stale stream id.
     for stream_id in (
         table.column("stream_id", pk=instance.pk) if instance is origin else [instance.stream_id]
     ):
@@ -142,7 +143,7 @@ def _erase_at_commit(sender: Any, instance: Any, using: str, origin: Any = None,
 
 
 def _sweep(sender: object, **_: object) -> None:
-    for model in swept_models() if sender else ():  # a test client's response has no handler
+    for model in swept_models() if sender else ():  # `sender` is None under the test client: no sweep
         alias = router.db_for_write(model)
         sweep_if_due(partial(_key_of, model, alias), partial(table_to_sweep, model, alias))
 
@@ -153,7 +154,7 @@ def _key_of(model: Any, alias: str) -> Hashable:
 
 @cache
 def _show_in_admin() -> None:
-    """The admin leaves out what no form may set, unless it is named as read-only."""
+    """The admin hides fields that are not editable, so add ours to its read-only fields."""
     from django.contrib.admin import ModelAdmin
 
     named = ModelAdmin.get_readonly_fields

@@ -68,7 +68,7 @@ def instrument(
             if report.first_chunk_at:
                 first_chunk.record(max(report.first_chunk_at - began, 0))
             span.set_attributes({f"{_NAME}.state": report.state.value, f"{_NAME}.length": report.length})
-            if report.error:  # only its class: its text may quote the stream's
+            if report.error:  # record only the class name, since the message may quote stream text
                 span.set_attribute("error.type", report.error)
             if report.state in ("failed", "lost") or report.unsaved:
                 span.set_status(trace.StatusCode.ERROR)
@@ -79,7 +79,7 @@ def instrument(
     if not observe(context, begin):
         return
     _providers[context] = meter_provider
-    # A meter keeps only the first gauge of a name, so that one reports for all of its contexts.
+    # A meter keeps only the first gauge of a name, so each gauge reports for all of the provider's contexts.
     if not any(_same(meter_provider, each) for each in _with_gauges):
         _with_gauges.append(meter_provider)
         for name, description in _GAUGES.items():

@@ -36,7 +36,7 @@ class StreamedMixin:
         stream_text: Mapped[str]
         stream_message: Mapped[str]
 
-    # Unique indexes, since SQLite cannot add a constraint to a table.
+    # These use unique indexes, since SQLite cannot add a constraint to an existing table.
     stream_id = mapped_column(sa.String(ID_LENGTH), unique=True, index=True)
     stream_state = _text_column(sa.String(16))
     stream_text = _text_column(_LONG_TEXT)
@@ -62,7 +62,7 @@ class StreamedMixin:
     stream_url = property(methods.stream_url)
 
     def stream_response(self) -> Response:
-        """What the follow route answers, from a view of your own."""
+        """Return the follow route's response for this row, from a view of your own."""
         return as_response(routes.follow_afresh(self._stream_table(), self.stream_id, request.environ))
 
     def _stream_table(self) -> Any:
@@ -77,7 +77,7 @@ def _note_model(mapper: Any, model: type) -> None:
 
 @sa.event.listens_for(StreamedMixin, "before_update", propagate=True)
 def _keep_the_answer(mapper: Any, connection: Any, row: Any) -> None:
-    """`merge` copies every column of an old instance. Only a text that was assigned by itself is written."""
+    """Keep `merge` from writing stale stream columns. `stream_text` is written if only it has changed."""
     changed = [name for name in COLUMNS if sa.inspect(row).attrs[name].history.added]
     for name in changed if changed != ["stream_text"] else ():
         set_committed_value(row, name, getattr(row, name))
@@ -85,7 +85,7 @@ def _keep_the_answer(mapper: Any, connection: Any, row: Any) -> None:
 
 @sa.event.listens_for(StreamedMixin, "before_delete", propagate=True)
 def _erase_at_commit(mapper: Any, connection: Any, row: Any) -> None:
-    # The instance may be older than its answer, so the id is read from the database.
+    # The instance may hold a stale stream id, so the id is read from the database.
     key = [
         column == value for column, value in zip(mapper.primary_key, sa.inspect(row).identity, strict=True)
     ]

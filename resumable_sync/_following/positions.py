@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._options import count
 from .._redis.batches import utf16_length
 
-_NO_LIFE = "0" * 12
+_NO_TEXT_ID = "0" * 12
 _CURSOR = re.compile(r"([0-9a-f]{12})\.([0-9]{1,16})(?:\.([0-9]{1,16}))?")
 
 
@@ -24,7 +24,7 @@ class Utf16Offset:
 class Position(NamedTuple):
     """`offset` characters into a text, then `units` UTF-16 units further."""
 
-    life: str | None = None  # None for a bare offset
+    text_id: str | None = None  # None for a bare offset
     offset: int = 0
     units: int = 0
 
@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
     @property
     def cursor(self) -> str:
-        return f"{self.life or _NO_LIFE}.{self.offset}" + (f".{self.units}" if self.units else "")
+        return f"{self.text_id or _NO_TEXT_ID}.{self.offset}" + (f".{self.units}" if self.units else "")
 
 
 def position_of(skip_characters: object, after: object = None) -> Position:
@@ -50,7 +50,7 @@ def position_of(skip_characters: object, after: object = None) -> Position:
         raise TypeError(f"after must be a reader's cursor, which is a str, not {type(after).__name__}")
     if not (match := _CURSOR.fullmatch(after.strip().lower())):
         raise ValueError("after is not a cursor that a reader gave")
-    return Position(None if match[1] == _NO_LIFE else match[1], int(match[2]), int(match[3] or 0))
+    return Position(None if match[1] == _NO_TEXT_ID else match[1], int(match[2]), int(match[3] or 0))
 
 
 def drop_units(chunks: list[str], units: int) -> tuple[list[str], int]:

@@ -2,10 +2,10 @@
 
 Invariants:
 
-1. `offset` counts the characters that have been handed out or skipped, all of them in one `life`.
+1. `offset` counts the characters that have been handed out or skipped, all of them in one text.
 2. Text is taken only where it continues what was taken before: from the feed, or else from the log.
 3. The end comes after all text that the feed or the log is known to have, unless that text is void.
-4. A reader moves to another life only if that one has kept all that it has passed.
+4. A reader moves to another text id only if that one has kept all that it has passed.
 """
 
 from enum import Enum, auto
@@ -34,7 +34,7 @@ _ERRORS: dict[Phase | None, tuple[type[StreamInterrupted], str]] = {
     Phase.UNKNOWN: (ProducerLost, "Redis no longer knows the stream"),
     Phase.REPLACED: (StreamRestarted, ""),
 }
-_VOID = (Phase.DELETED, Phase.REPLACED)  # text that is still at hand is not passed on
+_VOID = (Phase.DELETED, Phase.REPLACED)  # after these endings, even text that is in memory is not passed on
 _NO_FEED = Feed(Keys("", b"", b"", 0), "")
 _NO_CURSOR = FeedCursor(_NO_FEED)
 
@@ -51,7 +51,7 @@ WAIT = Step.WAIT  # looking a member up is slow, and this one is needed for each
 
 class ReaderState:
     def __init__(self, stream_id: str, position: Position, *, whole_chunks: bool = True) -> None:
-        self.life = ""
+        self.text_id = ""
         self.offset = self.fetched = position.offset  # characters handed out, and taken in
         self.feed = _NO_FEED
         self.unsaved = False  # at the end: the stream has an `on_end` that has not returned
@@ -65,7 +65,7 @@ class ReaderState:
         self._unread: list[bytes] = []  # a page's batches, last first; as chunks they take far more room
         self._ready: list[str] = []
         self._parts: list[str] = []  # of a long chunk
-        self._ending: Phase | None = None  # once it is known better than the feed knows it
+        self._ending: Phase | None = None  # if set, it overrides the feed's ending
         self._cause: BaseException | None = None
         self._message: str | None = None
 
@@ -79,7 +79,7 @@ class ReaderState:
 
     def position_at(self, offset: int) -> Position:
         """The position of a caller who has not yet used all that was handed out."""
-        return Position(self.life, offset) if self._begun else self._start
+        return Position(self.text_id, offset) if self._begun else self._start
 
     def attach(self, page: Page) -> None:
         """Begin, or go on, with what Redis says of `position`. Raises a lookup error. `use` must follow."""
@@ -96,13 +96,13 @@ class ReaderState:
             units_before = page.first_end_units - batches.utf16_length("".join(batches.chunks_of(kind, body)))
             position = Position(None, start, position.units - units_before)
         # Where there is no text yet, a bare offset stays bare: it is meant for whichever text comes.
-        self._start = position._replace(life=page.life) if page.length or position.life else position
+        self._start = position._replace(text_id=page.text_id) if page.length or position.text_id else position
         self.offset = self.fetched = position.offset
         self._units, self._ready, self._parts, self._ending = position.units, [], [], None
         self._unread = [*reversed(page.batches)]
 
     def use(self, feed: Feed) -> None:
-        self.feed, self.life, self._cursor = feed, feed.life, FeedCursor(feed)
+        self.feed, self.text_id, self._cursor = feed, feed.text_id, FeedCursor(feed)
 
     def next(self) -> list[str] | Step:
         """The next chunks, or what must happen before there can be any."""
@@ -135,7 +135,7 @@ class ReaderState:
             else:
                 break
         if ending is Phase.PENDING or (ending is Phase.REPLACED and not self._restarted):
-            return Step.ATTACH  # its producer here has let go, or another life may continue its text
+            return Step.ATTACH  # its producer here has let go, or the next text may continue this one
         if ending is feed.ending:
             self._cause, self._message, self.unsaved = feed.cause, feed.message, feed.unsaved
         self._ending = ending
@@ -149,7 +149,7 @@ class ReaderState:
             raise StreamExpired(self._stream_id, "Redis no longer knows it")
         if page.phase is Phase.UNKNOWN and feed.ending is None:
             return False  # a live producer puts its stream back
-        if page.life != self.life:
+        if page.text_id != self.text_id:
             self._ending = Phase.REPLACED if page.phase.state else page.phase
             return True
         if page.batches:

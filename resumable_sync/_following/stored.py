@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from .._errors import StreamExpired
 from .._feed import Feed
 from .._redis.keys import Keys
-from .._request.surroundings import note_poll
 from .._states import Phase, StreamState
 from .feeds import Feeds
 from .positions import Position
@@ -26,28 +25,27 @@ class Snapshot:
 
 
 class _Replaced(Exception):
-    """Another life began while this one was being read."""
+    """The text was replaced while it was being read."""
 
 
 class _Text:
-    """One life's text, as long as it was when this was made. For one thread."""
+    """One text, up to the length that it had when this was made. For one thread."""
 
     def __init__(self, feeds: Feeds, keys: Keys, start: Position = _PAST_ANY_END) -> None:
         """The first page of text from `start` on comes with the look-up."""
-        note_poll(keys.sentinel)
         self.page = page = feeds.look_up(keys, start)
         ReaderState(keys.stream_id, Position()).attach(page)  # for its lookup errors
         self._keys, self._store = keys, feeds.store
         producer = feeds.local_producer(keys.stream_id)
         self.state = page.phase.state
-        if producer and producer.feed.life != page.life:
+        if producer and producer.feed.text_id != page.text_id:
             producer = None
-        if page.phase is Phase.STOPPING and not (producer and producer.life.end):
+        if page.phase is Phase.STOPPING and not (producer and producer.state.end):
             self.state = StreamState.RUNNING  # its producer has yet to store the last of its text
         if producer:
             self._feed: Feed = producer.feed
         else:
-            self._feed = Feed(keys, page.life, page.length)
+            self._feed = Feed(keys, page.text_id, page.length)
             self._feed.finish(Phase.DONE)
         self.length = self._feed.end
 
@@ -74,19 +72,19 @@ class _Text:
 
     def start_of_last_lines(self, count: int) -> Position:
         """Reads backwards in growing windows, so the cost depends on those lines alone."""
-        end, window, life = self.length, _FIRST_WINDOW, self.page.life
+        end, window, text_id = self.length, _FIRST_WINDOW, self.page.text_id
         if not count:
-            return Position(life, end)
+            return Position(text_id, end)
         end -= 1  # a line end at the very end begins no line
         while end > 0:
             start = max(end - window, 0)
-            text, at = self.read(Position(life, start), end, whole_chunks=False)[0], end - start
+            text, at = self.read(Position(text_id, start), end, whole_chunks=False)[0], end - start
             while (at := text.rfind("\n", 0, at)) >= 0:
                 if not (count := count - 1):
-                    return Position(life, start + at + 1)
+                    return Position(text_id, start + at + 1)
             # From memory a chunk comes whole. Inside a long one the window doubles, or the copies add up.
             end, window = start, max(min(2 * window, _LARGEST_WINDOW), len(text) - window)
-        return Position(life)
+        return Position(text_id)
 
 
 def start_of_last_lines(feeds: Feeds, keys: Keys, count: int) -> Position:

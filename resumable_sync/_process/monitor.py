@@ -1,13 +1,10 @@
 """What an operator sees: counters, and the log."""
 
 import logging
-import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial, wraps
 from typing import NamedTuple
 
 from .._states import StreamState
@@ -61,9 +58,8 @@ class Monitor:
     """Counts and logs for one context in one process. Any thread may call it, and no call waits."""
 
     def __init__(self, spawn_soon: Callable[[Callable[[], object]], None]) -> None:
-        _wrap_loggers()
         self._spawn_soon = spawn_soon
-        self._records: deque[Callable[[], object]] = deque(maxlen=_MOST_WAITING_RECORDS)
+        self._records: deque[logging.LogRecord] = deque(maxlen=_MOST_WAITING_RECORDS)
         self._logging = False
         self.counters: Counter[str] = Counter()
         self._failing: set[object] = set()
@@ -82,35 +78,22 @@ class Monitor:
         if not logger.isEnabledFor(level):
             return
         info = (type(error), error, error.__traceback__) if error else None
-        self.defer(
-            partial(logger.handle, logger.makeRecord(logger.name, level, __file__, 0, message, args, info))
-        )
-
-    def deferring_logs(self, work: Callable[[], object]) -> None:
-        """Call `work`. Records that any logger gets in this thread are handled in a callback thread."""
-        _deferring.set(self)
-        # The id tells this thread from one that inherits the variable, as on free-threaded builds.
-        _shared_thread.set(threading.get_native_id())
-        work()
-
-    def defer(self, handle_record: Callable[[], object]) -> None:
-        self._records.append(handle_record)
+        self._records.append(logger.makeRecord(logger.name, level, __file__, 0, message, args, info))
         with self._lock:
             start, self._logging = not self._logging, True
         if start:
             self._spawn_soon(self._hand_to_handlers)
 
     def _hand_to_handlers(self) -> None:
-        _deferring.set(None)  # some builds of Python give a new thread the context of the one that started it
         while True:
             with self._lock:
                 if not self._records:
                     self._logging = False
                     return
-                handle_record = self._records.popleft()
+                record = self._records.popleft()
             try:
                 with suppress(Exception):  # a broken handler has nowhere to be reported
-                    handle_record()
+                    logger.handle(record)
             except BaseException:  # such as gevent's `Timeout`, which ends this thread
                 self._spawn_soon(self._hand_to_handlers)
                 raise
@@ -143,31 +126,3 @@ class Monitor:
         with self._lock:
             self._failing.discard(worker)
             return not self._failing
-
-
-_deferring: ContextVar[Monitor | None] = ContextVar("resumable_sync.deferring", default=None)
-_shared_thread: ContextVar[int] = ContextVar("resumable_sync.shared_thread")
-
-
-def on_shared_thread() -> bool:
-    """Whether the caller is on a thread that streams depend on, as a user's finalizer can be."""
-    thread = _shared_thread.get(None)
-    return thread is not None and thread == threading.get_native_id()
-
-
-@cache
-def _wrap_loggers() -> None:
-    """redis-py, a credential provider or a user's own client may log on a thread that renews leases.
-
-    That thread must never wait for a handler's lock. A filter would see only one logger's records.
-    """
-    handle = logging.Logger.handle
-
-    @wraps(handle)
-    def handle_or_defer(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if monitor := _deferring.get():
-            monitor.defer(partial(handle, logger, record))
-        else:
-            handle(logger, record)
-
-    logging.Logger.handle = handle_or_defer  # type: ignore[method-assign,assignment]

@@ -1,79 +1,73 @@
-"""The rule for when text is passed on: at once while the process is quiet, in batches as it gets busy."""
+"""Decides when text is passed on, to Redis or to this process's readers.
+
+Text goes at once until the process passes 1,200 chunks a second. Above that it waits 45 ms for more text to
+join it, since a batch takes far less CPU than its chunks would. Where a batch is dear, it waits longer.
+"""
 
 import time
 
-from .scheduler import Scheduler, Task, next_multiple
+from .scheduler import Scheduler, Task
+from .threads import UserThreads
+from .throttle import Throttle
 
-_QUIET_RATE = 1200  # chunks a second, sent or delivered
-_BUSY_RATE, _BUSY_WAIT = 4000, 0.045
-_CROWD = 1000  # with more streams than this waiting, batches would take all of the CPU, so the wait grows
-_LONGEST_WAIT = 0.25
-_ROUND_TRIP_SIZE = 250  # with more streams than this waiting, producers are spread over several round trips
-_THREADS_FACTOR = 1.9  # and on threads, where a batch costs over twice as much, they wait this much longer
-_OVERLOAD_LASTS = 3  # seconds after the last long queue of threads
+_BUSY_RATE = 1200  # chunks a second, sent or delivered
+_WAIT, _LONGEST_WAIT = 0.045, 0.25
+_MANY_SOURCES = 250  # more than one round trip to Redis should carry
+_CROWD_OF_GREENLETS = 1000
 _TICKS_A_WAIT = 8
-_WINDOW = 0.1  # the rate is measured over this and one wait
 
 
 class Pacer:
-    """Any thread may call it. Its counts take no lock, since an estimate is enough."""
+    """Any thread may call it. Its count takes no lock, since an estimate is enough."""
 
-    def __init__(self, scheduler: Scheduler, *, on_threads: bool) -> None:
-        self._scheduler, self._on_threads = scheduler, on_threads
-        self._wait = self._tick = self._look_interval = self._window_start = self._window_end = 0.0
-        self._chunks = self._waits = 0  # in this window
-        self.overloaded_until = 0.0
+    def __init__(self, scheduler: Scheduler, sources: UserThreads, throttle: Throttle) -> None:
+        self._scheduler, self._sources, self._throttle = scheduler, sources, throttle
+        self._wait = self._local_wait = 0.0  # both are 0 while the process is quiet
+        self._chunks, self._counted_since, self._count_until = 0, 0.0, 0.0
 
     def count(self, chunks: int) -> None:
         self._chunks += chunks
-        if not self._wait and self._chunks > _BUSY_RATE * _WINDOW:  # it is busy, whatever is still to come
-            self._window_end = self._window_start
 
-    def note_overload(self, now: float) -> None:
-        """Text is late through queueing as it is, so threads are not to wait longer than greenlets."""
-        if now > self.overloaded_until:  # the next measurement may be two waits away
-            self._wait = min(self._wait, _BUSY_WAIT)
-        self.overloaded_until = now + _OVERLOAD_LASTS
-
-    def pass_on(self, task: Task, last_time: float | None = None) -> None:
-        """Have `task` pass a stream's text on: now, or after a wait in which more text can join it.
-
-        For readers, give the `last_time` that they got text. If that is most of a wait ago, it goes now.
-        """
-        if (now := time.monotonic()) > self._window_end:
+    def send(self, task: Task) -> None:
+        """Have `task` send a stream's text to Redis: now, or after the wait."""
+        if (now := time.monotonic()) > self._count_until:
             self._measure(now)
-        # Due times are rounded to a tick. Producers get a longer one, so that more share a round trip.
-        wait, tick = self._wait, self._tick if last_time is None else self._wait / _TICKS_A_WAIT
-        if not (wait and tick) or (last_time is not None and now - last_time > 0.6 * wait):
-            task()
+        self._call_after(now, self._wait, _TICKS_A_WAIT if self._sources.count > _MANY_SOURCES else 1, task)
+
+    def wake(self, task: Task, last_time: float, *, is_local: bool) -> None:
+        """Have `task` wake a stream's readers. Text that comes seldom gains nothing by a wait."""
+        if (now := time.monotonic()) > self._count_until:
+            self._measure(now)
+        wait = self._local_wait if is_local else self._wait
+        self._call_after(now, wait if now - last_time < 0.6 * wait else 0, _TICKS_A_WAIT, task)
+
+    def next_turn(self, now: float, interval: float, slot: int) -> float:
+        """A time within `interval`, for work that is not urgent. Streams with one time share a round trip.
+
+        Many streams are spread by their hash `slot`, since sources queue for the GIL while a round is sent.
+        """
+        turns = 1 + 2 * self._sources.count // _MANY_SOURCES
+        shift = interval * (slot % turns) / turns
+        return ((now - shift) // interval + 1) * interval + shift
+
+    def _call_after(self, now: float, wait: float, ticks: int, task: Task) -> None:
+        """The time is rounded down to a tick, so that the tasks of one tick run together."""
+        if wait:
+            tick = wait / ticks
+            self._scheduler.call_at((now + wait) // tick * tick, task)
         else:
-            self._waits += 1
-            self._scheduler.call_at(next_multiple(now + wait - tick, tick), task)
-
-    def next_look(self) -> float:
-        """When a reader that has just got text from a source here is to look for more, or 0 to be woken.
-
-        To be woken costs a thread several switches, and its own timer only one.
-        """
-        if not self._on_threads:
-            return 0
-        if (now := time.monotonic()) > self._window_end:
-            self._measure(now)
-        return self._look_interval and now + self._look_interval
+            task()
 
     def _measure(self, now: float) -> None:
-        if (window := now - self._window_start) <= 0:  # another thread has just measured
-            return
-        rate = self._chunks / window
-        busy = 0 if rate < _QUIET_RATE else min(rate / _BUSY_RATE, 1)
-        # A stream waits about once in each wait. Rounding to a tick takes half of one off that, on average.
-        streams = self._waits / window * self._wait
-        waiting = self._waits / window * (self._wait - self._tick / 2)  # of those streams, at any moment
-        many_threads = self._on_threads and streams >= _ROUND_TRIP_SIZE
-        for_threads = _THREADS_FACTOR if many_threads and now > self.overloaded_until else 1
-        for_a_crowd = (waiting / _CROWD) ** 2
-        self._wait = busy and min(_BUSY_WAIT * max(busy * for_threads, for_a_crowd), _LONGEST_WAIT)
-        self._tick = self._wait / (_TICKS_A_WAIT if many_threads or waiting >= _ROUND_TRIP_SIZE else 1)
-        self._look_interval = _BUSY_WAIT * _THREADS_FACTOR * busy
-        self._chunks, self._waits = 0, 0
-        self._window_start, self._window_end = now, now + _WINDOW + self._wait
+        sources = self._sources.count
+        if self._chunks <= _BUSY_RATE * (now - self._counted_since):
+            self._wait = self._local_wait = 0
+        elif self._sources.runtime.parallel:
+            # Waking a thread is dear, so wait twice as long, unless paused sources make text late anyway.
+            self._local_wait = _WAIT if self._throttle.is_pausing else 2 * _WAIT
+            self._wait = self._local_wait if sources > _MANY_SOURCES else _WAIT
+        else:
+            crowding = max(sources / _CROWD_OF_GREENLETS, 1)
+            self._wait = self._local_wait = min(_WAIT * crowding**2, _LONGEST_WAIT)
+        # Chunks that wait are counted only as they are passed on, so the count must cover several waits.
+        self._chunks, self._counted_since, self._count_until = 0, now, now + _WAIT + 2 * self._local_wait

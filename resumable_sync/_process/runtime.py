@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 TIME_SLICE = 0.002
@@ -18,7 +18,6 @@ _GREENLETS_ONLY = (
     "under gevent, call resumable_sync from a greenlet, not from a native thread such as its pool's or an"
     " async source's"
 )
-_parked: list[object] = []
 
 Key = TypeVar("Key")
 
@@ -56,7 +55,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.paced_at = self.checked_at = -math.inf  # a test's frozen clock can leave these in the future
+        self.paced_at = self.checked_at = -math.inf  # the last `pace`, and the last look for a fork
         self.event_loop_thread = 0  # the id of the thread that runs async sources, once there is one
         self.native_thread: Callable[[], int] = _thread.get_ident
         self._allocate = threading.Lock
@@ -77,7 +76,7 @@ class Runtime:
         return _ThreadWakeup(self._allocate())
 
     def pace(self, now: float) -> None:
-        """Give others their turn. A loop that may never block calls it once in each TIME_SLICE."""
+        """Under gevent, let other greenlets run. A loop that may never block calls it each TIME_SLICE."""
         self.paced_at = now
 
     def check_thread(self) -> None:
@@ -85,15 +84,6 @@ class Runtime:
 
     def pass_on_exit(self, error: BaseException) -> None:
         """Ctrl-C or SystemExit can be raised in one of our greenlets. Pass it to the main one."""
-
-    def park_if_forked(self) -> None:
-        """Called after a wait. Greenlets outlive a fork, and a source or callback must not run twice."""
-
-    def park(self) -> NoReturn:
-        """Stop for good without unwinding: the parent process runs the `finally` blocks."""
-        _parked.append(wakeup := self.wakeup())
-        while True:
-            wakeup.wait_until(None)
 
 
 def _run_thread(work: Callable[[], object]) -> None:
@@ -176,20 +166,10 @@ class _GeventRuntime(Runtime):
         caller = id(self.gevent.getcurrent())
         if self._hub_overdue and caller == self._caller:  # it has run for a slice without yielding
             self.gevent.sleep(1e-6)  # sleep(0) would run neither timers nor sockets
-            self.park_if_forked()
         if not self._hub_overdue:
             self._hub_overdue = True
             self.hub.loop.run_callback(self._hub_ran)
         self._caller, self.paced_at = caller, time.monotonic()
-
-    def park_if_forked(self) -> None:
-        if type(self.gevent.getcurrent()) is self._greenlet and not self.alive:
-            self.park()
-
-    def park(self) -> NoReturn:
-        _parked.append(self.gevent.getcurrent())
-        while True:
-            self.hub.switch()
 
     def _hub_ran(self) -> None:
         self._hub_overdue = False
@@ -243,7 +223,6 @@ class _GreenWakeup:
             finally:  # after a timeout, a late switch leaves a value that would end every later wait
                 self._waiting = False
                 self._waiter.clear()
-            runtime.park_if_forked()
 
     def _time_out(self) -> None:
         self.close()

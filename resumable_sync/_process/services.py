@@ -17,5 +17,5 @@ class Services:
         self.shared_threads = SharedThreads(runtime, self.monitor)
         self.user_threads: UserThreads = UserThreads(self.shared_threads)
         self.scheduler = Scheduler(self.shared_threads)
-        self.pacer = Pacer(self.scheduler, on_threads=runtime.parallel)
-        self.throttle = Throttle(self.user_threads, self.scheduler, self.pacer)
+        self.throttle = Throttle(self.user_threads, self.scheduler)
+        self.pacer = Pacer(self.scheduler, self.user_threads, self.throttle)

@@ -19,7 +19,8 @@ from . import runtime, servers, uwsgi
 from .monitor import logger
 
 # The seconds before the server kills the process, at which
-SOURCES_MARGIN = 1.5  # the last sources are given up, so that they can clean up
+_ON_END_MARGIN = 5  # sources with an `on_end` are given up, so that it can save them
+SOURCES_MARGIN = 1.5  # the other sources are given up, so that they can clean up
 SAVES_MARGIN = 0.75  # saves are given up, so that Redis and the log can be told
 _EXIT_MARGIN = 0.25  # nothing more is waited for
 _IMPATIENT_TIME = SAVES_MARGIN + 1
@@ -43,6 +44,7 @@ class _Process:
         self.runtime = runtime.current()
         self.stopping = self.got_term = False
         self.killed_at = math.inf
+        self.notice = math.inf  # how many seconds ahead the kill became known
 
 
 _process: _Process | None = None
@@ -71,6 +73,11 @@ def time_left() -> float:
     if worker and not worker.alive and not last_request:
         _expect_kill(_IMPATIENT_TIME if _impatient else worker.cfg.graceful_timeout)
     return _process.killed_at - time.monotonic() if _process else math.inf
+
+
+def time_for_saves() -> float:
+    """How long before the kill saves must begin. A server that gives little time has it shared equally."""
+    return min(_ON_END_MARGIN, _process.notice / 2 if _process else math.inf)
 
 
 def bounded(timeout: float) -> float:
@@ -217,8 +224,8 @@ def _before_pools_stop() -> None:
 
 
 def _expect_kill(seconds: float) -> None:
-    if _process:
-        _process.killed_at = min(_process.killed_at, time.monotonic() + seconds)
+    if _process and time.monotonic() + seconds < _process.killed_at:
+        _process.killed_at, _process.notice = time.monotonic() + seconds, seconds
 
 
 def _finish(since: float | None = None, *, final: bool = True, killed_in: float = math.inf) -> None:

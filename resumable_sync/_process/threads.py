@@ -1,10 +1,11 @@
 """The library's threads, which under gevent are greenlets."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from contextvars import ContextVar
 
 from .monitor import Monitor
 from .runtime import Condition, Runtime, short_lock
@@ -12,6 +13,15 @@ from .runtime import Condition, Runtime, short_lock
 RETRY_DELAY = 0.1
 
 Work = Callable[[], object]
+
+# It holds an id, not a flag, since on free-threaded builds a new thread inherits its starter's variables.
+_shared_thread: ContextVar[int | None] = ContextVar("resumable_sync.shared_thread", default=None)
+
+
+def on_shared_thread() -> bool:
+    """Whether the caller is on a thread that streams depend on, as a finalizer or a log handler can be."""
+    thread = _shared_thread.get()
+    return thread is not None and thread == threading.get_native_id()
 
 
 class ThreadGroup:
@@ -28,9 +38,9 @@ class ThreadGroup:
 
     def spawn(self, name: str, work: Work, *, shared: bool = False) -> None:
         def job() -> None:
-            self.runtime.park_if_forked()
             try:
-                work()
+                if self.runtime.alive:  # a greenlet that had not begun at a fork would also run in the child
+                    work()
             finally:
                 self._jobs.discard(ticket)
                 self._finished.notify()
@@ -48,14 +58,18 @@ class ThreadGroup:
 
 
 class SharedThreads(ThreadGroup):
-    """The threads that many streams depend on. No code of users' runs in them, not even a log handler."""
+    """The threads that many streams depend on. They never call a source or a callback."""
 
     def __init__(self, runtime: Runtime, monitor: Monitor) -> None:
         super().__init__(runtime)
         self._monitor = monitor
 
     def spawn(self, name: str, work: Work, *, shared: bool = True) -> None:
-        super().spawn(name, partial(self._monitor.deferring_logs, work), shared=shared)
+        def marked_work() -> None:
+            _shared_thread.set(threading.get_native_id())
+            work()
+
+        super().spawn(name, marked_work, shared=shared)
 
     def report(self, name: str, error: BaseException) -> None:
         if self.runtime.alive:
@@ -118,7 +132,9 @@ class Worker:
         """
         if self._woken and self.running:
             return True
-        ticket: list[bool] = []  # holds an item while it falls to this call to start the thread
+        # The ticket holds an item if this call must start the thread. After an interruption the start is
+        # tried again, so two threads may begin: only the one that takes the item goes on.
+        ticket: list[bool] = []
         try:
             with self._lock:
                 ticket += () if self.running else (True,)
@@ -153,7 +169,8 @@ class Worker:
                 self._threads.report(self._name, error)
                 deadline = time.monotonic() + RETRY_DELAY
             if deadline is None or (deadline and not may_wait):
-                self._wakeup.close()  # not below, where a finalizer's wake-up during the call would be lost
+                # Close before checking `_woken`: closing can run a finalizer that calls `wake`.
+                self._wakeup.close()
                 with self._lock:
                     if not self._woken:
                         self.running = False

@@ -9,8 +9,8 @@ from .._process import shutdown
 from .._process.services import Services
 from .._request.surroundings import Surroundings
 from .._states import Phase
-from .life import INTERRUPT, End
 from .producer import Producer
+from .state import INTERRUPT, End
 
 
 class CurrentStream:

@@ -14,15 +14,15 @@ from typing import Any
 from .._process.monitor import logger
 from .._process.runtime import Condition, Runtime, current, short_lock
 from .._request.surroundings import Surroundings
-from .life import INTERRUPT
-from .producer import Producer
+from .producer import Caller, Producer
+from .state import INTERRUPT
 from .tools import DefaultExecutor, reach_pools
 
 # Another thread takes the GIL only after waiting 5 ms, and each pause resets that. So pause less often.
 _TIME_SLICE = 0.01
 _ROOM_POLL = 0.002
 
-Add = Callable[[tuple[str], bool], bool]  # as `Producer.add`
+Add = Callable[[tuple[str], Caller], bool]  # as `Producer.add`
 
 _loops: dict[Runtime, list[asyncio.AbstractEventLoop | OSError]] = {}  # empty while a loop starts
 _lock = short_lock()
@@ -81,9 +81,9 @@ async def _add_all(producer: Producer, add: Add, source: Any) -> None:
         pause_at = time.monotonic() + _TIME_SLICE
         async for chunk in chunks:
             segment = producer.feed.tail
-            if not add((chunk,), False):
+            if not add((chunk,), "event loop"):
                 break
-            while segment is not producer.feed.tail and not producer.has_room():
+            while segment is not producer.feed.tail and not producer.job.has_room():
                 await asyncio.sleep(_ROOM_POLL)
             if time.monotonic() > pause_at:  # a source that never waits must not hold up the others
                 await asyncio.sleep(0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from .._options import Seconds, blocking_function, optional_seconds
 from .._process.monitor import logger
 from . import event_loop
-from .ending import Ending
+from .on_end import Ending
 
 _Chunks = Iterable[str | None] | AsyncIterable[str | None]
 Source = Callable[[], _Chunks | Awaitable[_Chunks]] | _Chunks

@@ -15,16 +15,14 @@ from .._redis.store import Claim, ClaimMode, Store, Terms
 from .._request.surroundings import Surroundings, in_transaction, wait_for_withdrawal
 from .._request.view import PATIENCE
 from .._states import Phase, StreamState
+from .attempt import Attempt, Delivery
 from .current import CurrentStream
-from .delivery import Delivery
-from .drain import Attempt
-from .ending import call_on_end
 from .forms import Source, StreamOptions, discard
-from .life import SAVE, SETTLE, End
+from .on_end import PendingSave, call_on_end
 from .outbox import Outbox
 from .producer import Producer
 from .replay import Replay
-from .saves import PendingSave
+from .state import SAVE, SETTLE, End
 from .writer import StreamWriter
 
 _SAVE_POLL = 0.25
@@ -64,7 +62,7 @@ class Launcher:
         try:
             if after_view:
                 surroundings.wait_for_view(self._services.runtime, keys.sentinel)
-                producer.feed.wake()  # a reader that came before the gate must tell it that it waits
+                producer.feed.wake()  # a reader that is already waiting must now tell the gate so
             attempt = self._attempt(producer, options, surroundings, replays=recovers)
             # A partial would deepen the C stack, which a greenlet copies at each switch.
             self._services.user_threads.spawn("source", lambda: self._run(attempt, source, surroundings))
@@ -75,7 +73,7 @@ class Launcher:
                 raise LimitExceeded(keys.stream_id, str(error)) from None
             raise
         if surroundings.gate and self._services.options.wait_until:
-            # The view may be waiting for the future, and nothing shows whether it is.
+            # The view may be waiting for `wait_until`'s future. That cannot be detected, so open on a timer.
             opens_at = time.monotonic() + PATIENCE
             self._services.scheduler.call_at(opens_at, partial(surroundings.gate.decide, True))
         self._announce(producer)
@@ -158,7 +156,7 @@ class Launcher:
             save = PendingSave(self._services, submit, in_transaction=in_transaction)
             producer.call_on(SAVE, save.note_ending)
         # A task's log can be long, so it is read only if the source asks for it.
-        read_log = partial(self._store.read_chunks, producer.keys, producer.feed.life, producer.feed.end)
+        read_log = partial(self._store.read_chunks, producer.keys, producer.feed.text_id, producer.feed.end)
         stored = "".join(producer.feed.chunks()) if replays else ""
         read_earlier = (lambda: stored) if replays else lambda: "".join(read_log())
         stream = CurrentStream(self._services, producer, surroundings, read_earlier)
@@ -199,7 +197,7 @@ class Launcher:
 
     def _when_settled(self, producer: Producer, take_report: Callable[[Report], None]) -> None:
         def report() -> None:
-            end, feed = producer.life.end, producer.feed
+            end, feed = producer.state.end, producer.feed
             assert end
             error = None if end.cause is None else type(end.cause).__name__
             take_report(Report(end.phase.as_ending, feed.end, feed.first_chunk_at, error, producer.unsaved))

@@ -17,13 +17,14 @@ import json
 from enum import Enum, auto
 
 from .._errors import message_of
-from .._feed import Feed, FeedCursor
+from .._feed import FeedCursor
 from .._redis import batches, scripts
 from .._redis.batches import BATCH_CHARACTERS
 from .._redis.client import milliseconds
 from .._redis.store import Claim, offsets
 from .._states import Phase
-from .life import Life, Storing
+from .local import LocalFeed
+from .state import ProducerState, Storing
 
 _BATCHES_PER_EXCHANGE = 8
 _MOST_LOSSES = 8  # a Redis that evicts a stream as it grows would have it sent again for ever
@@ -46,14 +47,14 @@ SENDING, RENEWING, RESTORING, GIVING_UP, CLOSED = State  # as module names, whic
 
 
 class Link:
-    def __init__(self, claim: Claim, feed: Feed) -> None:
+    def __init__(self, claim: Claim, feed: LocalFeed) -> None:
         self.state = SENDING
-        self.outcome: Phase | None = None  # once closed: Redis's word on the stream, if it has one
+        self.outcome: Phase | None = None  # once closed: the stream's phase in Redis, if that is known
         self.stored, self._units = offsets(claim.head)  # in characters, and in UTF-16 units
-        self.followed, self.polled = claim.followed, False  # it has subscribers; it has only pollers
+        self.followed, self.polled = claim.followed, False  # by subscribers; by pollers alone
         self.failing_since = 0.0  # when writes began to fail, or 0; a renewal does not reset it
         self.losses = 0  # how often Redis had lost text
-        self._claim, self._feed, self._head = claim, feed, claim.head
+        self._claim, self.feed, self._head = claim, feed, claim.head
         self._due = False  # text or an ending is to be sent as soon as the link is free
         self._in_flight: scripts.Runs = ()
         self._cursor = FeedCursor(feed)
@@ -75,28 +76,30 @@ class Link:
     def note_follower(self) -> None:
         self._follower_came = self._due = True
 
-    def replace_text(self, claim: Claim, feed: Feed) -> None:
-        self._claim, self._feed, self._head, self._cursor = claim, feed, claim.head, FeedCursor(feed)
+    def replace_text(self, claim: Claim, feed: LocalFeed) -> None:
+        self._claim, self.feed, self._head, self._cursor = claim, feed, claim.head, FeedCursor(feed)
         self.stored, self._units, self._long_chunk, self._due = 0, 0, "", True
         if self.state is not CLOSED:
             self.state = RESTORING
 
     def drop_unsent(self) -> None:
         """Only once it is closed: let the feed forget what will never be sent."""
-        self.stored = self._feed.end
+        self.stored = self.feed.end
 
     def close(self, outcome: Phase | None) -> None:
         self.state, self.outcome, self.failing_since = CLOSED, self.outcome or outcome, 0.0
 
-    def next_changes(self, life: Life, *, always_publish: bool) -> tuple[scripts.Script, scripts.Runs, int]:
+    def next_changes(
+        self, producer: ProducerState, *, always_publish: bool
+    ) -> tuple[scripts.Script, scripts.Runs, int]:
         """The script, the arguments for each run of it, and how many chunks they hold. Needs `has_work`."""
         script, owner, chunks = scripts.APPEND, self._claim.owner, 0
         if self.state is SENDING:
-            self._in_flight, chunks = self._text_and_ending(life, always_publish)
+            self._in_flight, chunks = self._text_and_ending(producer, always_publish)
         elif self.state is RENEWING:
             script, self._in_flight = (
                 scripts.RENEW,
-                [(owner, self._head, b"running", self._report(life), b"")],
+                [(owner, self._head, b"running", self._report(producer), b"")],
             )
         elif self.state is RESTORING:
             script, self._in_flight = scripts.CLAIM, [self._claim.to_restore()]
@@ -143,35 +146,37 @@ class Link:
             self.mark_renewal_due()
         self._in_flight = ()
 
-    def _report(self, life: Life) -> bytes:
+    def _report(self, producer: ProducerState) -> bytes:
         """What a renewal tells Redis: whether writes are stuck, and whether to look for readers."""
-        stuck = self.failing_since and (self.stored < self._feed.end or isinstance(life, Storing))
-        watched = self._feed.wakeups or self.failing_since or life.end
+        stuck = self.failing_since and (self.stored < self.feed.end or isinstance(producer, Storing))
+        watched = self.feed.wakeups or self.failing_since or producer.end
         needs_readers = self._claim.terms.unwatched_timeout and not self._claim.ending  # a save needs none
         readers = b"" if not needs_readers else b"w" if watched else b"u"
         return b"s" * bool(stuck) + readers
 
-    def _text_and_ending(self, life: Life, always_publish: bool) -> tuple[list[Change], int]:
+    def _text_and_ending(self, producer: ProducerState, always_publish: bool) -> tuple[list[Change], int]:
         changes: list[Change] = []
-        feed, owner, head, count = self._feed, self._claim.owner, self._head, 0
+        feed, owner, head, count = self.feed, self._claim.owner, self._head, 0
         offset, units = self.stored, self._units
         self.followed, self._follower_came = self.followed or self._follower_came, False
         if self.followed and not self._published:  # it may have missed text that was only stored
-            changes.append((owner, head, b"announce", batches.announcement(feed.life, offset), b""))
+            changes.append((owner, head, b"announce", batches.announcement(feed.text_id, offset), b""))
         action = b"publish" if self.followed or always_publish else b"store"
         while offset < feed.end and len(changes) < _BATCHES_PER_EXCHANGE:
             chunks, continued = self._next_chunks(offset)
-            batch, offset, added = batches.encode(feed.life, offset, chunks, continued)
+            batch, offset, added = batches.encode(feed.text_id, offset, chunks, continued)
             units, count = units + added, count + len(chunks)
             changes.append((owner, head, action, head := b"%d-%d" % (offset, units), batch))
         self._due = offset < feed.end
-        if not self._due and life.end:
-            end, saved = life.end, life.saved if isinstance(life, Storing) else None
+        if not self._due and producer.end:
+            end, saved = producer.end, producer.saved if isinstance(producer, Storing) else None
             if end.phase is Phase.PENDING:
                 changes.append((owner, head, b"pending", milliseconds(end.pending_for), b""))
             else:
                 value = f"{end.phase} {saved or ''} {_described(end.cause)}".encode(errors="replace")
-                changes.append((owner, head, b"end" if isinstance(life, Storing) else b"seal", value, b""))
+                changes.append(
+                    (owner, head, b"end" if isinstance(producer, Storing) else b"seal", value, b"")
+                )
         return changes, count
 
     def _next_chunks(self, offset: int) -> tuple[list[str], bool]:
@@ -205,7 +210,7 @@ class Link:
         if head != self._head:  # a batch whose answer was lost may have been only stored
             self._due, self._published = True, False
         self._head, self.stored, self._long_chunk = head, offset, ""
-        self.state = GIVING_UP if offset < self._feed.oldest or self.losses > _MOST_LOSSES else SENDING
+        self.state = GIVING_UP if offset < self.feed.oldest or self.losses > _MOST_LOSSES else SENDING
 
 
 def _described(error: BaseException | None) -> str:

@@ -3,7 +3,6 @@
 import time
 
 from .._feed import SEGMENT_CHUNKS, Feed, unpacked
-from .._process.runtime import short_lock
 from .._redis.keys import Keys
 from .._redis.store import Claim, offsets
 from .surrogates import SurrogateJoiner, has_half
@@ -18,9 +17,9 @@ class LocalFeed(Feed):
         """`earlier` is all of the text that the claim has kept, or empty if that is left to the log."""
         length = offsets(claim.head)[0]
         super().__init__(
-            keys, claim.life, 0 if earlier else length, keeps_all=claim.terms.has_on_end or bool(earlier)
+            keys, claim.text_id, 0 if earlier else length, keeps_all=claim.terms.has_on_end or bool(earlier)
         )
-        self.replaced = claim.replaced  # an earlier life of the id may have shown text
+        self.replaced = claim.replaced  # readers may have seen an earlier text of this stream
         self._limit = max(limit, length)
         self._surrogates: SurrogateJoiner | None = None  # only while it holds a chunk
         self.first_chunk_at, self._room_until = 0.0, -1
@@ -36,18 +35,14 @@ class LocalFeed(Feed):
         if (self._surrogates or (not chunk.isascii() and has_half(chunk))) and not joined:
             return self._add_joined(chunk)
         size = len(chunk)
-        # A finalizer or a signal handler can add a chunk, or raise, at any call. So no call comes between the
-        # last check and the two lines that add this one.
-        while len(self.tail) >= SEGMENT_CHUNKS or self.end + size > self._room_until:
-            if self.end + size <= self._limit:
-                self.first_chunk_at = self.first_chunk_at or time.monotonic()
-                if self.tail:
-                    self.start_segment()
-            self._room_until = min(self.full_at, self._limit)
+        if self.end + size > self._room_until or len(self.tail) >= SEGMENT_CHUNKS:
             if self.end + size > self._limit:
                 return False
-            if not self.tail:
-                break
+            self.first_chunk_at = self.first_chunk_at or time.monotonic()
+            if self.tail:
+                self.start_segment()
+            self._room_until = min(self.full_at, self._limit)
+        # Keep these two lines together. Celery's soft time limit can raise at any call, but not between them.
         self.end += size
         self.tail.append(chunk)
         return True
@@ -75,18 +70,3 @@ class LocalFeed(Feed):
         ready = joiner.push(chunk)
         self._surrogates = joiner if joiner.held else None
         return all(self.add(each, joined=True) for each in ready)
-
-
-class Backlogs:
-    """How many bytes of unsent text each of a process's feeds holds. Any thread may call it."""
-
-    def __init__(self) -> None:
-        self.total = 0
-        self.sizes: dict[LocalFeed, int] = {}
-        self._lock = short_lock()
-
-    def note(self, feed: LocalFeed, size: int) -> None:
-        with self._lock:
-            self.total += size - self.sizes.pop(feed, 0)
-            if size:
-                self.sizes[feed] = size

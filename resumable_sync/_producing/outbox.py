@@ -1,4 +1,4 @@
-"""This process's producers: it claims their streams, passes notices to them, and ends them at shutdown."""
+"""This process's claims: makes and undoes them, passes notices to their producers, and ends them at exit."""
 
 import logging
 import math
@@ -13,14 +13,17 @@ from .._process.services import Services
 from .._redis import batches
 from .._redis.keys import Keys, inbox_channel
 from .._redis.listener import Listener
-from .._redis.store import ClaimMode, Store, Terms, new_token, offsets
+from .._redis.scripts import APPEND, Unavailable
+from .._redis.store import ClaimMode, Request, Store, Terms, new_token, offsets
 from .._states import Phase
-from .life import SETTLE, Event, Saving, Sealing
-from .local import Backlogs
+from .lease import Leases
+from .link import ANY_HEAD, Change
+from .on_end import Saves
 from .producer import Producer
-from .saves import Saves
-from .withdrawals import Withdrawals
+from .send_job import Backlogs
+from .state import SETTLE, Event, Saving, Sealing
 
+_RETRY_INTERVAL = 0.45
 _TICK = 0.1
 _LINGER = 5  # how long the inbox outlasts the last producer
 _COUNTER_FOR_PHASE = {
@@ -31,13 +34,52 @@ _COUNTER_FOR_PHASE = {
 }
 
 
+class Withdrawals:
+    """Any thread may call it. A withdrawal names its owner, so sending it twice or late does no harm."""
+
+    def __init__(self, services: Services, store: Store) -> None:
+        self._services, self._store = services, store
+        self._waiting: dict[Change, tuple[Keys, float]] = {}  # with the time at which to give up
+
+    def add(self, keys: Keys, owner: bytes) -> None:
+        options, now = self._services.options, time.monotonic()
+        if len(self._waiting) < options.max_producers:
+            self._waiting[owner, ANY_HEAD, b"unreachable", b"", b""] = keys, now + options.retention
+            self._services.scheduler.call_at(now + _RETRY_INTERVAL, self._retry)
+
+    def send(self, stream_id: str | None = None) -> None:
+        """Send this id's withdrawals, or all, without waiting for Redis."""
+        for change, (keys, _) in dict(self._waiting).items():
+            if stream_id in (keys.stream_id, None):
+                self._store.client.submit(Request(APPEND, keys, change, partial(self._answered, change)))
+
+    def send_and_wait(self, stream_id: str) -> Phase:
+        """Send this id's withdrawals. Returns REPLACED if an earlier stream is back, else UNREACHABLE."""
+        answer = None
+        for change, (keys, _) in dict(self._waiting).items():
+            if keys.stream_id == stream_id:
+                self._answered(change, answer := self._store.call(APPEND, keys, *change))
+        return Phase.REPLACED if answer == b"replaced" else Phase.UNREACHABLE
+
+    def close(self) -> None:
+        self._services.scheduler.cancel(self._retry)
+        self.send()
+
+    def _retry(self) -> float | None:
+        self.send()
+        return time.monotonic() + _RETRY_INTERVAL if self._waiting else None
+
+    def _answered(self, change: Change, answer: object) -> None:
+        if not isinstance(answer, Unavailable) or time.monotonic() > self._waiting.get(change, (None, 0))[1]:
+            self._waiting.pop(change, None)
+
+
 class Outbox:
     """Any thread may call it."""
 
     def __init__(self, services: Services, store: Store, listener: Listener | None, *, owner: object) -> None:
-        self._owner = (
-            owner  # whose exit hook must run while there are producers, even if the app has dropped it
-        )
+        # Keep the engine alive while there are producers, so its exit hook runs if the app has dropped it.
+        self._owner = owner
         self.latest: dict[str, Producer] = {}  # by stream id
         self.saves = Saves(services)
         self.withdrawals = Withdrawals(services, store)
@@ -47,6 +89,7 @@ class Outbox:
         self._by_owner: dict[str, Producer] = {}
         self._claiming: dict[str, bool] = {}  # by owner: whether a notice has come before the claim's answer
         self._backlogs = Backlogs()
+        self._leases = Leases(services)
         self._changed = Condition(services.runtime)
         self._lock = short_lock()
 
@@ -57,7 +100,7 @@ class Outbox:
 
     @property
     def saving(self) -> list[Producer]:
-        return [producer for producer in self.producers if isinstance(producer.life, Sealing | Saving)]
+        return [producer for producer in self.producers if isinstance(producer.state, Sealing | Saving)]
 
     def claim(self, keys: Keys, mode: ClaimMode, terms: Terms) -> Producer | Phase:
         """Become the stream's producer, or return the phase that stands in the way."""
@@ -76,12 +119,13 @@ class Outbox:
             if isinstance(claim, Phase):
                 return claim
             needs_text = mode == "recover" or terms.has_on_end
-            earlier = self._store.read_chunks(keys, claim.life, offsets(claim.head)[0]) if needs_text else []
+            earlier = (
+                self._store.read_chunks(keys, claim.text_id, offsets(claim.head)[0]) if needs_text else []
+            )
             producer = Producer(services, self._store.client, self._backlogs, keys, claim, earlier)
             producer.call_on(SETTLE, partial(self._remove, owner))
             with self._lock:
                 self._by_owner[owner] = self.latest[keys.stream_id] = producer
-            services.scheduler.call_at(producer.next_renewal(time.monotonic()), producer.keep_alive)
         except StreamCancelled:  # while its text was being read
             return Phase.DELETED
         except StreamSuperseded:
@@ -122,10 +166,10 @@ class Outbox:
                 self._changed.wait_for(lambda: not self._by_owner, _TICK)
         self._give_up_saves()
         for producer in self.producers:
-            producer.renew()  # one more try for those that are waiting out an outage
+            producer.job.renew()  # one more try for those that are waiting out an outage
         self._changed.wait_for(lambda: not self._by_owner, shutdown.bounded(options.io_timeout))
         for producer in self.producers:
-            if producer.life.end:
+            if producer.state.end:
                 producer.give_up()
         self.withdrawals.close()
         self._listen_until = 0.0
@@ -140,7 +184,7 @@ class Outbox:
             if kind == batches.NOTICE and (producer := self._by_owner.get(owner.rstrip("+"))):
                 producer.notice(Phase(body))
         except ValueError:
-            pass  # not ours, or from a later release
+            pass  # another program's message, or a later release's
 
     def on_subscribed(self, channel: bytes) -> None:
         with self._lock:
@@ -150,7 +194,7 @@ class Outbox:
 
     def _remove(self, owner: str) -> None:
         producer, monitor = self._by_owner[owner], self._services.monitor
-        end = producer.life.end
+        end = producer.state.end
         assert end
         monitor.count(_COUNTER_FOR_PHASE.get(end.phase, end.phase))
         if producer.unsaved:
@@ -170,17 +214,17 @@ class Outbox:
             self._listener.add(self._inbox, self) if self._listening else self._listener.remove(self._inbox)
         self._services.user_threads.retry_unstarted()
         self.saves.start_more()
+        self._leases.keep(self.producers, now)
         if (time_left := shutdown.time_left()) < math.inf:
             self._wind_down(time_left)
-        return now + _TICK if self._listening else None
+        return now + min(_TICK, self._services.options.lease / 16) if self._listening else None
 
     def _wind_down(self, time_left: float) -> None:
-        """The server will soon kill this process. Stop each source as late as leaves time for its save."""
-        running = [producer for producer in self.producers if not producer.life.end]
-        if time_left > shutdown.SOURCES_MARGIN:
-            running = [producer for producer in running if producer.claim.terms.has_on_end]
-            del running[: self.saves.capacity(time_left - shutdown.SOURCES_MARGIN, len(running))]
-        self._give_up_sources(running)
+        """The server will soon kill this process. Sources with an `on_end` are stopped first, to save."""
+        if time_left <= shutdown.SOURCES_MARGIN:
+            self._give_up_sources(self.producers)
+        elif time_left <= shutdown.time_for_saves():
+            self._give_up_sources([each for each in self.producers if each.claim.terms.has_on_end])
         if time_left <= shutdown.SAVES_MARGIN:
             self._give_up_saves()
 
@@ -200,4 +244,4 @@ class Outbox:
 def _catch_up(producer: Producer) -> None:
     """After a notice may have been missed: assume a follower, and ask Redis about the rest."""
     producer.notice(Phase.RUNNING)
-    producer.renew()
+    producer.job.renew()

@@ -40,20 +40,20 @@ def in_own_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
 
 def reach_pools(scope: Scope | None) -> None:
-    """From a source's task: have what it sends to asyncio's or anyio's pool run in `scope`."""
+    """Make the work that the current task sends to asyncio's or anyio's thread pool run in `scope`."""
     _pool_scope.set(scope)
     if scope:
         _wrap_anyio()
 
 
 class DefaultExecutor(ThreadPoolExecutor):
-    """The event loop's. It is given its work by a source's task."""
+    """The event loop's default executor. It runs each call in the scope of the task that submitted it."""
 
     def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         work = partial(_call_in, _pool_scope.get(None) or nullcontext, partial(fn, *args, **kwargs))
         if (runtime := current()).parallel:
             return super().submit(work)
-        # Under gevent, the process would never exit: it joins a pool's greenlets, and cannot wake them.
+        # Under gevent, avoid the pool: at exit Python joins its greenlets, cannot wake them, and hangs.
         loop, future = asyncio.get_running_loop(), Future[Result]()
         future.set_running_or_notify_cancel()
         _spawn(runtime, work, lambda outcome: loop.call_soon_threadsafe(_pass_on, future, outcome))
@@ -62,7 +62,7 @@ class DefaultExecutor(ThreadPoolExecutor):
 
 @cache
 def _wrap_anyio() -> None:
-    """The backend is wrapped, since frameworks have imported `run_sync` by name."""
+    """Patch anyio's backend. Patching `run_sync` would miss frameworks that have imported it by name."""
     with suppress(ImportError, AttributeError):  # before 4.11, anyio does not name its backend
         from anyio.lowlevel import current_token
 
@@ -106,7 +106,7 @@ def _in_new_thread(work: Callable[[], Result]) -> Result:
 
 
 def _spawn(runtime: Runtime, work: Callable[[], Result], then: Callable[[Future[Result]], object]) -> None:
-    """The future is handed on only when done, since under gevent it cannot wake another native thread."""
+    """`then` gets a finished future, since under gevent a future cannot wake another native thread."""
 
     def run() -> None:
         outcome: Future[Result] = Future()

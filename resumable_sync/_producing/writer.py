@@ -9,10 +9,11 @@ from .._errors import LimitExceeded, ProducerLost, StreamCancelled, StreamSupers
 from .._options import Seconds, seconds
 from .._process.monitor import logger
 from .._process.services import Services
+from .._process.threads import on_shared_thread
 from .._states import Phase
 from .current import CurrentStream
-from .life import End
 from .producer import Producer
+from .state import End
 
 
 class StreamWriter(io.TextIOBase):
@@ -63,7 +64,9 @@ class StreamWriter(io.TextIOBase):
         """
         if text is None:
             raise TypeError("a chunk must be a str, not NoneType")
-        if self._producer.add((text,)):
+        if self._producer.is_locked_by_caller:  # Python's own buffered files refuse this too
+            raise RuntimeError("a finalizer or a signal handler cannot write in the middle of another write")
+        if not self._closed and self._producer.add((text,), "writer"):
             return len(text)
         raise self._refusal()
 
@@ -84,7 +87,7 @@ class StreamWriter(io.TextIOBase):
 
     def flush(self) -> None:
         """Send what was written soon, whether or not anybody follows. Never waits."""
-        self._producer.flush()
+        self._producer.job.flush()
 
     def release(self, timeout: Seconds = 3600) -> None:
         """Make the stream `PENDING` again for `timeout` seconds, for another attempt to take over."""
@@ -99,24 +102,33 @@ class StreamWriter(io.TextIOBase):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._closed = True
-        if not self._services.runtime.alive:
-            return
-        ended_now = self._producer.finish(End(Phase.DONE if error is None else Phase.FAILED, error))
-        if kind is GeneratorExit:  # the garbage collector may be closing it, in a thread that holds any lock
-            return
-        if ended_now or self._phase in (Phase.CANCELLED, Phase.FAILED):
+        end = End(Phase.DONE if error is None else Phase.FAILED, error)
+        if kind is GeneratorExit or self._producer.is_locked_by_caller:
+            self._finish_soon(end)
+        elif self._services.runtime.alive and (
+            self._producer.finish(end) or self._phase in (Phase.CANCELLED, Phase.FAILED)
+        ):
             self._wait()
 
     def __del__(self) -> None:
-        if self._services.runtime.alive:
-            self._producer.finish(End(Phase.LOST))  # or the outbox would renew its lease for ever
+        self._finish_soon(End(Phase.LOST))  # or its lease would be renewed for ever
+
+    def _finish_soon(self, end: End) -> None:
+        """The garbage collector can run this under any lock, so leave the work to the scheduler."""
+        producer = self._producer
+
+        def finish() -> None:
+            producer.finish(end)
+
+        if self._services.runtime.alive and not producer.state.end:
+            self._services.scheduler.call_at(0, finish)
 
     @property
     def _phase(self) -> Phase | None:
-        return end.phase if (end := self._producer.life.end) else None
+        return end.phase if (end := self._producer.state.end) else None
 
     def _wait(self) -> None:
-        if not self._services.runtime.alive or self._producer.blocks_sender:
+        if not self._services.runtime.alive or on_shared_thread():
             return
         if not self._producer.wait_until_settled(self._services.options.lease):
             stream_id = self._producer.keys.stream_id
@@ -130,8 +142,8 @@ class StreamWriter(io.TextIOBase):
             return StreamSuperseded(stream_id)
         if self._phase is Phase.LOST:
             return ProducerLost(stream_id, "its context was closed", self.offset)
-        if (end := self._producer.life.end) and isinstance(end.cause, LimitExceeded) and not self._closed:
+        if (end := self._producer.state.end) and isinstance(end.cause, LimitExceeded) and not self._closed:
             return LimitExceeded(*end.cause.args)
-        if self._phase is None:
+        if not self._services.runtime.alive:
             return ValueError(f"the writer of stream {stream_id!r} belongs to the parent process")
         return ValueError(f"the writer of stream {stream_id!r} is closed")

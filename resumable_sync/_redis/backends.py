@@ -3,13 +3,13 @@
 import inspect
 import os
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
 from redis import ConnectionPool, RedisError
 
 from .._process.services import Services
-from . import memory
 from .client import Client
 from .connection import ServerConnection
 from .custom import Publisher, PublisherConnection, Subscriber, SubscriberListener
@@ -17,6 +17,9 @@ from .listener import Listener, ServerListener
 from .topology import ClusterTopology, SentinelTopology, Topology, driver_of
 
 _SCHEMES = "redis://, rediss://, valkey://, valkeys://, unix:// or memory://"
+
+# For `memory://`: a fakeredis server for each process and URL, and the back ends that have it open.
+_memory_servers: dict[tuple[int, str], tuple[Any, set[object]]] = {}
 
 
 class Backend:
@@ -50,14 +53,14 @@ class Backend:
         return client, ServerListener(services, client, topology)
 
     def close(self) -> None:
-        memory.close_memory(self._memory, self)
+        _close_memory(self._memory, self)
 
     def _topology(self, timeout: float) -> Topology:
         timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         if self._pool:
             own = self._pool.connection_kwargs.get("socket_connect_timeout")
             return Topology(self._pool, timeouts | {"socket_connect_timeout": own or timeout})
-        client = memory.open_memory(self._memory, self) if self._memory else self._client
+        client = _open_memory(self._memory, self) if self._memory else self._client
         _check_client(client)
         if hasattr(client, "nodes_manager"):
             return ClusterTopology(client, timeouts)
@@ -72,7 +75,7 @@ class Backend:
         scheme, separator, rest = url.strip().strip("\"'").partition("://")
         url = scheme.lower().replace("valkey", "redis") + separator + rest
         if url.startswith("memory://"):
-            memory.require_fakeredis()
+            _require_fakeredis()
             self._memory = url
             return
         try:
@@ -127,3 +130,28 @@ def _check_custom(redis: object, publisher: object, subscriber: object) -> None:
             function = getattr(given, method, None)
             if not callable(function) or inspect.iscoroutinefunction(function):
                 raise TypeError(f"{name} must have a blocking {method}() method")
+
+
+def _require_fakeredis() -> None:
+    if not (find_spec("fakeredis") and find_spec("lupa")):
+        raise ImportError("memory:// needs this package's 'memory' extra: pip install 'fakeredis[lua]'")
+
+
+def _open_memory(url: str, user: object) -> Any:
+    import fakeredis
+
+    if not (entry := _memory_servers.get(key := (os.getpid(), url))):
+        new = fakeredis.FakeServer()
+        # The first connection makes the database, with no lock: two at once could each get their own.
+        fakeredis.FakeRedis(server=new).ping()
+        entry = _memory_servers.setdefault(key, (new, set()))
+    server, users = entry
+    users.add(user)
+    return fakeredis.FakeRedis(server=server)
+
+
+def _close_memory(url: str, user: object) -> None:
+    if entry := _memory_servers.get(key := (os.getpid(), url)):
+        entry[1].discard(user)
+        if not entry[1]:
+            _memory_servers.pop(key, None)

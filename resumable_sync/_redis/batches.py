@@ -1,4 +1,4 @@
-"""A batch of chunks, as it is both logged and published: `<life> <start> <end> <kind> <body>`.
+"""A batch of chunks, as it is both logged and published: `<text id> <start> <end> <kind> <body>`.
 
 Always valid UTF-8, so that any client can carry it.
 """
@@ -13,32 +13,32 @@ WHOLE = (PLAIN, ESCAPED)
 # Published only:
 LENGTH = "#"  # the log reaches `end`
 ENDING = "!"  # the body is a phase, `end` the final length, and `start` -1 if `on_end` has not returned
-NOTICE = "?"  # to an inbox: an owner stands in place of the life, and the body is a phase
+NOTICE = "?"  # to an inbox: an owner stands in place of the text id, and the body is a phase
 
 SEPARATOR = "\x1f"
 
 
-def encode(life: str, start: int, chunks: list[str], part: bool = False) -> tuple[bytes, int, int]:
+def encode(text_id: str, start: int, chunks: list[str], part: bool = False) -> tuple[bytes, int, int]:
     """The batch, its end offset, and its length in UTF-16 units."""
     text = "".join(chunks)
     end, units = start + len(text), utf16_length(text)
     if SEPARATOR not in text:
         body = SEPARATOR.join(chunks)
         try:
-            return f"{life} {start} {end} {PLAIN_PART if part else PLAIN} {body}".encode(), end, units
+            return f"{text_id} {start} {end} {PLAIN_PART if part else PLAIN} {body}".encode(), end, units
         except UnicodeEncodeError:
             pass
     body = SEPARATOR.join(chunk.encode("unicode_escape").decode() for chunk in chunks)
-    return f"{life} {start} {end} {ESCAPED_PART if part else ESCAPED} {body}".encode(), end, units
+    return f"{text_id} {start} {end} {ESCAPED_PART if part else ESCAPED} {body}".encode(), end, units
 
 
-def announcement(life: str, length: int) -> bytes:
-    return f"{life} {length} {length} {LENGTH} ".encode()
+def announcement(text_id: str, length: int) -> bytes:
+    return f"{text_id} {length} {length} {LENGTH} ".encode()
 
 
 def parse(message: bytes) -> tuple[str, int, int, str, str]:
-    life, start, end, kind, body = message.decode().split(" ", 4)
-    return life, int(start), int(end), kind, body
+    text_id, start, end, kind, body = message.decode().split(" ", 4)
+    return text_id, int(start), int(end), kind, body
 
 
 def chunks_of(kind: str, body: str) -> list[str]:

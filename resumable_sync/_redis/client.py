@@ -20,7 +20,7 @@ _REFRESH_INTERVAL = 0.2
 
 
 class Client:
-    """Has two senders for each server, so that reads hold up nothing else. Any thread may call it."""
+    """Has two senders for each server, so that large reads delay nothing else. Any thread may call it."""
 
     def __init__(
         self, services: Services, topology: Topology | None, connect: Callable[[Address], Connection]
@@ -29,7 +29,7 @@ class Client:
         self.on_published: Callable[[bytes], None] = lambda lines: None  # see `published` in common.lua
         self.is_cluster = self.by_slot = bool(topology and topology.is_cluster)
         self.must_poll = bool(topology and topology.poll_interval < math.inf)
-        self.generation = 0  # connections that were opened under another one must be opened again
+        self.generation = 0  # incrementing this makes the senders and the listener reconnect
         self.failed_at = -math.inf  # when a connection last broke
         options = services.options
         self.first_args = [
@@ -43,12 +43,12 @@ class Client:
         self._senders: dict[tuple[Address, bool], Sender] = {}
         self._reconnected_at = self._refreshed_at = self._missed_at = -math.inf
         self._doubted = False
-        self._server_may_differ = False  # a sender may have come to another server than the listener is on
+        self._server_may_differ = False  # a sender may have reconnected to another server than the listener's
         self._refresher = Worker(services.shared_threads, "topology", self._refresh)
 
     @property
     def counts_listeners(self) -> bool:
-        """Whether PUBLISH tells if anybody follows. Behind a cluster's one address it may not."""
+        """Whether PUBLISH's count includes all subscribers. It may not for a cluster behind one address."""
         return self._topology is not None and self.by_slot == self.is_cluster
 
     @property
@@ -64,7 +64,10 @@ class Client:
         self._sender(address, job.script.bulky).submit(job, urgent)
 
     def note_missing_subscription(self, generation: int) -> None:
-        """The listener may be on an old primary. Some hosts count wrongly, so reconnect once a minute."""
+        """Redis counts no subscriber on one of our channels, so the listener may be on an old primary.
+
+        Some hosts count subscribers wrongly, so reconnect at most once a minute.
+        """
         now = time.monotonic()
         if (
             generation == self.generation
@@ -80,10 +83,10 @@ class Client:
         if self._topology:
             self._topology.close()
 
-    # The rest is for senders and the listener.
+    # Only senders and the listener call the methods below.
 
     def accept(self, command: Command, reply: list[Any], address: Address) -> list[Any] | Unavailable:
-        """A script's own reply, without the two values that common.lua adds."""
+        """Act on the two values that common.lua appends to every reply, and return the rest."""
         published, from_replica = reply.pop(), reply.pop()
         self._server_may_differ |= bool(from_replica)
         if from_replica and not command.route.tries:  # reconnect and retry once, and then accept a replica
@@ -100,7 +103,7 @@ class Client:
         return reply
 
     def handle_refusal(self, job: Job, runs: Runs, error: Unavailable, origin: Address) -> None:
-        """Send the runs again where that can help, and else fail the job."""
+        """Redis refused the job. Send it again if that can help, and otherwise fail it."""
         code, address, tries = error.code, origin, job.route.tries
         try:
             if code in ("MOVED", "ASK") and self._topology:
@@ -111,13 +114,13 @@ class Client:
                 self._server_may_differ = not self.is_cluster
                 self._reconnect()
             elif code != "TRYAGAIN" and "slot" in str(error).lower() and not self.is_cluster and not tries:
-                self.by_slot = True  # a cluster behind one address
+                self.by_slot = True  # this address leads to a cluster, so use one slot for each script
             else:
                 raise error
             if tries == _MOST_TRIES:
                 raise Unavailable("TRYAGAIN the stream's slot is moving")
         except Unavailable as failure:
-            # A moving slot, and a key that something else has written, are one stream's trouble.
+            # A moving slot, or a key that another program wrote, affects one stream and is not an outage.
             if failure.code not in ("TRYAGAIN", "WRONGTYPE", "FORMAT"):
                 self.note_failure(origin, failure)
             job.fail(failure.with_traceback(None))
@@ -125,7 +128,7 @@ class Client:
             self._sender(address, job.script.bulky).submit(Retry(job, runs, asking=code == "ASK"), True)
 
     def note_failure(self, address: Address, error: Unavailable) -> None:
-        # A Redis that is full or read-only still serves reads, which must not end the outage.
+        # A Redis that is full or read-only still serves reads, and those must not count as the outage's end.
         only_writes = error.code == "OOM" or "READONLY" in str(error)
         self._services.monitor.failing((address, "writes") if only_writes else address, error)
         self.note_broken_connection()
@@ -136,7 +139,7 @@ class Client:
         self.request_topology_refresh()
 
     def note_idle(self, address: Address) -> None:
-        if self.is_cluster:  # the node may have left for good
+        if self.is_cluster:  # the node may have left the cluster, so stop reporting it as down
             self._services.monitor.idle(address)
             self._services.monitor.idle((address, "writes"))
 
@@ -150,13 +153,13 @@ class Client:
             self._refresher.wake()
 
     def _sender(self, address: Address, bulky: bool) -> Sender:
-        # Callers may race to make one; it has no thread or socket yet, so the loser's just goes.
+        # Two threads may both make a sender. It has no thread or socket yet, so the spare is safely dropped.
         return self._senders.get((address, bulky)) or self._senders.setdefault(
             (address, bulky), Sender(self._services, self, address, self._connect(address))
         )
 
     def _reconnect(self) -> bool:
-        """A demoted primary keeps its connections, and its address may lead to the new one by now."""
+        """Reopen all connections: a demoted primary keeps them, but its address may lead to the new one."""
         now = time.monotonic()
         if now < self._reconnected_at + _RECONNECT_INTERVAL:
             return False
@@ -170,7 +173,7 @@ class Client:
         if time.monotonic() < self._refreshed_at + _REFRESH_INTERVAL:
             return self._refreshed_at + _REFRESH_INTERVAL if self._doubted else None
         doubted, self._doubted = self._doubted, False
-        with suppress(Exception):  # what was known stays in use, and its failures are reported
+        with suppress(Exception):  # keep the old topology; commands that fail on it are reported
             if self._topology.refresh(doubted=doubted):
                 self.generation += 1
                 self.failed_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Scripts over one of redis-py's connections."""
+"""Runs scripts over one of redis-py's connections."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from .scripts import Command, Unavailable
 
 _WRITE_SIZE = 128 * 1024  # the timeout holds for each write, so a slow link can still take a large round
 
-# redis-py turns the first word of these refusals into a class.
+# redis-py strips the error code from these replies and raises its own class. This maps them back.
 _CODES = {
     "AskError": "ASK",
     "ClusterCrossSlotError": "CROSSSLOT",
@@ -34,13 +34,13 @@ def unavailable(error: Exception, driver: Any) -> Unavailable:
 
 
 def send(connection: Any, commands: Iterable[tuple[Any, ...]]) -> None:
-    """In few writes: beside a thread that computes, each write costs a turn at the interpreter's lock."""
+    """Send in few writes: each one releases the GIL, which is slow to get back from a busy thread."""
     data = memoryview(b"".join(map(hiredis.pack_command, commands)))
     connection.send_packed_command([data[at : at + _WRITE_SIZE] for at in range(0, len(data), _WRITE_SIZE)])
 
 
 class ServerConnection:
-    """Connects when it is first used. For one thread."""
+    """Connects when it is first used. Only one thread may use it."""
 
     def __init__(self, driver: Any, make_pool: Callable[[], Any]) -> None:
         self._driver = driver
@@ -65,7 +65,7 @@ class ServerConnection:
                     replies[n] = reply
             return replies
         except BaseException as error:
-            self.close()  # or the next round would get this one's replies
+            self.close()  # otherwise the next call would read this call's replies
             if isinstance(error, Exception):
                 raise unavailable(error, self._driver) from None
             raise

@@ -1,4 +1,4 @@
-"""A user's own publisher and subscriber."""
+"""Adapters for a publisher and a subscriber that the user supplies."""
 
 import threading
 import time
@@ -41,12 +41,12 @@ def _unavailable(error: Exception) -> Unavailable:
 
 
 class PublisherConnection:
-    """Calls the publisher in other threads, since it may have no timeout. For one sender."""
+    """Calls the publisher in other threads, since it may have no timeout. Each sender has its own."""
 
     def __init__(self, services: Services, publisher: Publisher) -> None:
         self._services = services
         self._publisher = publisher
-        self._turns = threading.Semaphore(_MOST_CALLS)  # a call that hangs keeps its turn, so none pile up
+        self._slots = threading.Semaphore(_MOST_CALLS)  # a hung call keeps its slot, so threads stay few
         self._answered = Condition(services.runtime)
 
     def execute(self, commands: Sequence[Command]) -> list[Any]:
@@ -54,14 +54,14 @@ class PublisherConnection:
         patience = self._services.options.io_timeout * 1.5
         silent = Unavailable(f"the publisher gave no answer in {patience:g} seconds")
         for n, command in enumerate(commands):
-            if not self._turns.acquire(timeout=patience):
+            if not self._slots.acquire(timeout=patience):
                 raise silent
             call = partial(self._call, command, replies, n)
             try:
                 self._services.shared_threads.spawn("publisher", call, shared=False)
-            except RuntimeError:  # out of threads
+            except RuntimeError:  # no thread could be started
                 call()
-            # Reads overlap. The others wait, since a stream's batches must arrive in order.
+            # Reads may overlap. Other commands wait, since a stream's batches must arrive in order.
             must_wait = not command.script.bulky or n == len(commands) - 1
             if must_wait and not self._answered.wait_for(lambda n=n: len(replies) > n, patience):  # type: ignore[misc]
                 raise silent
@@ -77,7 +77,7 @@ class PublisherConnection:
         except Exception as error:
             replies[n] = _unavailable(error)
         finally:
-            self._turns.release()
+            self._slots.release()
             self._answered.notify()
 
 
@@ -114,6 +114,7 @@ class SubscriberListener:
                 self._changed.add(channel)
                 return time.monotonic() + RETRY_DELAY
         self._monitor.working(self)
+        # Keep this thread while there are subscriptions, so that `close` waits for it to remove them.
         return time.monotonic() + 3600 if self._subscribed else None
 
     def _apply(self, channel: bytes) -> None:

@@ -20,7 +20,7 @@ from .scripts import Unavailable
 from .topology import Address, Topology
 
 _TICK = 0.25
-_TLS_TICK = 0.02  # the longest that a command waits for a read
+_TLS_TICK = 0.02  # under TLS a write must wait for the current read, so reads are short
 
 
 class Receiver(Protocol):
@@ -29,12 +29,12 @@ class Receiver(Protocol):
     def on_message(self, message: bytes) -> None: ...
 
     def on_subscribed(self, channel: bytes) -> None:
-        """Also after a reconnect: what was published before it is lost."""
+        """Called again after each reconnect. Messages published while disconnected are lost."""
 
 
 class Listener(Protocol):
     def add(self, channel: bytes, receiver: Receiver) -> None:
-        """`on_subscribed` follows, even if the channel was there already."""
+        """Subscribe. `on_subscribed` is called even if the channel was subscribed already."""
 
     def remove(self, channel: bytes) -> None: ...
 
@@ -99,16 +99,16 @@ class _Subscriber:
         else:
             self._channels.discard(channel)
             self._unconfirmed.discard(channel)
-        # An inbox is told from scripts on any node, so it cannot be sharded.
+        # Scripts on any node publish to an inbox channel, so only log channels are sharded.
         sharded = self._listener.client.is_cluster and channel.endswith(b":log")
         self._unsent.append(("S" + command if sharded else command, channel))
 
     def flush(self) -> None:
-        """Whoever holds the connection already sends the others' commands too."""
+        """Send the queued commands. If another thread holds the write lock, that thread sends them."""
         while self._unsent and self._writing.acquire(blocking=False):
             try:
                 commands = [self._unsent.popleft() for _ in range(len(self._unsent))]
-                if self._pubsub and not self._write_error:  # else the next connection subscribes to all
+                if self._pubsub and not self._write_error:  # otherwise the reconnect resubscribes
                     self._write_error = Unavailable("a write was interrupted")
                     send(self._pubsub.connection, commands)
                     self._write_error = None
@@ -128,7 +128,7 @@ class _Subscriber:
         pubsub = None
         try:
             pubsub = driver.Redis(connection_pool=listener.topology.make_pool(self._address)).pubsub()
-            pubsub.ping()  # which connects
+            pubsub.ping()  # this opens the connection
             with self._writing:
                 self._pubsub, self._write_error = pubsub, None
             self._place(self._channels)
@@ -150,13 +150,13 @@ class _Subscriber:
         return 0
 
     def _place(self, channels: set[bytes]) -> None:
-        with self._writing:  # so that they go in one write
+        with self._writing:  # holding the lock delays `flush`, so all the commands go in one write
             for channel in list(channels):
                 self._listener.place(channel)
         self.flush()
 
     def _listen(self, pubsub: Any, generation: int) -> None:
-        """Returns when nothing is wanted, or when the server has changed."""
+        """Pass messages on until no channel is left, or until the client asks for a reconnect."""
         client, receivers = self._listener.client, self._listener.receivers
         options, driver = self._listener.services.options, self._listener.topology.driver
         read = self._reader(pubsub)
@@ -192,7 +192,7 @@ class _Subscriber:
                 moved = False
                 client.request_topology_refresh()
                 self._place(self._unconfirmed)
-            # redis-py's health check never asks for its PONG, and a half-open connection is silent for ever.
+            # Detect a half-open connection with our own PING: redis-py's check never waits for the PONG.
             if pinged and now > heard + options.io_timeout:
                 raise Unavailable("the subscriber's connection went silent")
             if not pinged and now > heard + options.watchdog_interval:

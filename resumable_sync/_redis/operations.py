@@ -1,4 +1,4 @@
-"""What an operator asks of Redis: one stream's facts, all streams, and whether Redis will do."""
+"""Calls for operators: describe one stream, list all streams, and check that Redis is usable."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ from .store import Request, Store, new_token, offsets, public_message
 
 @dataclass(frozen=True, slots=True)
 class StreamInfo:
-    """What Redis knows of a stream. What the release that stored it did not record is None.
+    """What Redis knows of a stream. A field is None if the release that stored it did not record it.
 
     `length` counts stored characters. `producer` is `host:pid`. `error` is the class name of the exception
     that failed it, and `message` that of a `PublicError`. `saved` is True once `on_end` has returned for
@@ -65,7 +65,7 @@ class Operations:
                     break
 
     def evicting_policies(self) -> set[str]:
-        """The `maxmemory-policy` of each server that evicts keys when it is full, as far as it will say."""
+        """The `maxmemory-policy` of each server that evicts keys when it is full, if it permits INFO."""
         policies = set()
         for keys in self._keys_on_each_server():
             [text] = self._store.call(scripts.SERVER, keys, b"memory")
@@ -73,9 +73,9 @@ class Operations:
         return policies
 
     def check(self) -> None:
-        """Takes one stream through its life, under keys that no listing finds."""
+        """Claim, write, read, cancel and delete a test stream, under keys that no listing finds."""
         store, owner = self._store, new_token()
-        # These ids are spread over the slots, which a plain URL of a larger cluster does not serve.
+        # These ids are spread over the slots, so this fails if a plain URL leads to one node of a cluster.
         store.call_each(
             scripts.STATUS, [*self._keys_on_each_server(), *map(self._trial_keys, "abcd")], b"look"
         )
@@ -89,7 +89,7 @@ class Operations:
                 keys, "new", owner, inbox_channel(self._prefix, owner), self._services.options.lease
             )
             assert not isinstance(claim, Phase)
-            batch = batches.encode(claim.life, 0, ["x"])[0]
+            batch = batches.encode(claim.text_id, 0, ["x"])[0]
 
             def text_arrives() -> bool:  # a user's own subscriber does not say when it is ready
                 store.call(scripts.APPEND, keys, owner.encode(), b"1-1", b"announce", batch, b"")
@@ -114,7 +114,7 @@ class Operations:
         return keys._replace(stream_id="", sentinel=keys.sentinel + b":check", log=keys.log + b":check:log")
 
     def _keys_on_each_server(self) -> list[Keys]:
-        """A script runs where its keys are."""
+        """One set of keys for each server. A script is sent to the server that holds its keys."""
         server_of = self._servers_by_slot()
         count, found = len({*server_of.values()}), {}
         for name in itertools.count():

@@ -9,21 +9,22 @@ from .keys import Keys
 
 
 class Script:
-    """One that is `shared` takes any number of streams, and gives one value for each."""
+    """A Lua script. A `shared` one takes any number of streams, and returns one value for each."""
 
     def __init__(self, *names: str, shared: bool = False, bulky: bool = False) -> None:
         self.shared = shared
-        self.bulky = bulky  # its replies are large, so it keeps off the connection that cancels and renews
+        self.bulky = bulky  # its replies are large, so it avoids the connection for cancels and renewals
         folder = files(__package__) / "lua"
         text = "".join((folder / f"{part}.lua").read_text("utf-8") for part in ("common", *names))
-        # A user's own publisher sends the source with every call.
+        # Strip comments and indentation, since a user's own publisher sends the source with every call.
         lines = (line.partition("-- ")[0].strip() for line in text.splitlines())
         self.source = "\n".join(line for line in lines if line.strip("-"))
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
 APPEND = Script("recovery", "append", shared=True)
-# A full Redis lets a script write once a renewal in it has. So renewals never share a script with text.
+# A full Redis checks only a script's first write, and accepts a renewal. Text after a renewal would get past
+# the memory limit, so renewals have a `Script` of their own and are never sent in one call with text.
 RENEW = Script("recovery", "append", shared=True)
 CLAIM = Script("recovery", "claim", shared=True)
 STATUS = Script("status", shared=True)
@@ -43,7 +44,7 @@ class Unavailable(Exception):
 
     @property
     def code(self) -> str:
-        """Redis's word for a refusal, such as `MOVED`."""
+        """Redis's error code, such as `MOVED`."""
         return str(self).partition(" ")[0]
 
 
@@ -63,7 +64,7 @@ class Job(Protocol):
     route: Route
 
     def prepare(self) -> Runs:
-        """Called just before they are sent. There may be none."""
+        """Return the runs to send, which may be none. Called just before sending."""
 
     def receive(self, answers: list[Any]) -> None: ...
 
@@ -72,7 +73,7 @@ class Job(Protocol):
 
 
 class Retry:
-    """A job that was refused, on its way again with the same runs."""
+    """Wraps a job that Redis refused, to send it again with the same runs."""
 
     def __init__(self, job: Job, runs: Runs, *, asking: bool) -> None:
         self.script, self.keys, self.route = job.script, job.keys, Route(job.route.tries + 1, asking)

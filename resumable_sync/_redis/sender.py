@@ -10,7 +10,7 @@ from .scripts import CLAIM, Command, Connection, Job, Route, Runs, Script, Unava
 from .topology import Address
 
 _ROUND_BYTES = 2**20
-_ROUND_RUN_BYTES = 256  # what a run counts as in a round, beyond its text
+_ROUND_RUN_BYTES = 256  # added to each run's text, for its keys and arguments
 _ROUND_READS = 256  # since their replies are large
 # With a nearby Redis, send 16 claims or reads a round, so that Redis and their callers work at the same time.
 # When many are waiting, send them all at once, or the last would wait for many rounds.

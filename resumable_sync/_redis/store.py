@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, Self
 from redis.crc import key_slot
 
 from .._errors import BackendUnavailable, StreamCancelled, StreamSuperseded
-from .._process.monitor import on_shared_thread
 from .._process.runtime import Wakeup
 from .._process.services import Services
+from .._process.threads import on_shared_thread
 from .._states import Phase
 from . import batches, scripts
 from .client import Client, milliseconds
@@ -53,8 +53,8 @@ class Terms(NamedTuple):
 
 class Claim(NamedTuple):
     owner: bytes
-    life: str
-    replaced: bool  # an earlier life of the id may have shown text
+    text_id: str
+    replaced: bool  # readers may have seen an earlier text of this stream
     followed: bool
     head: bytes  # of the text that was kept
     terms: Terms
@@ -72,18 +72,18 @@ class Claim(NamedTuple):
         return self.tries.endswith(",task")
 
     def to_restore(self) -> tuple[bytes, ...]:
-        """The arguments that claim this life with no text: if Redis has lost it, or to replace the text."""
+        """The arguments that claim this text id with an empty log: after Redis lost it, or to replace it."""
         flags = b"e" * self.terms.has_on_end + b"r" * self.replaced
-        return b"restore", self.owner, self.life.encode(), *self.place, flags, self.tries.encode()
+        return b"restore", self.owner, self.text_id.encode(), *self.place, flags, self.tries.encode()
 
     def for_new_text(self) -> "Claim":
         """With another owner too, so that this producer stops if a failover brings the old text back."""
-        return self._replace(owner=self.owner + b"+", life=new_token(), replaced=True, head=b"0-0")
+        return self._replace(owner=self.owner + b"+", text_id=new_token(), replaced=True, head=b"0-0")
 
 
 class Status(NamedTuple):
     phase: Phase
-    life: str
+    text_id: str
     length: int
     unwatched_timeout: float = 0
     message: str | None = None
@@ -95,7 +95,7 @@ class Status(NamedTuple):
 
 class Page(NamedTuple):
     phase: Phase
-    life: str
+    text_id: str
     length: int = 0
     units: int = 0  # the length in UTF-16 units
     replaced: bool = False
@@ -103,16 +103,16 @@ class Page(NamedTuple):
     first_end_units: int = 0  # where the first batch ends, in UTF-16 units
     batches: Sequence[bytes] = ()
     message: str | None = None
-    kept: bytes = b""  # `<life>:<head>` for each earlier life that this one continues; `*` for bare offsets
+    kept: bytes = b""  # `<text id>:<head>` for each earlier text that this continues; `*` for bare offsets
     unsaved: bool = False  # it has an `on_end` that has not returned
     replaying: bool = False  # a recovery has yet to add to this text, and may replace it
 
-    def continues(self, life: str | None, offset: int, units: int) -> bool:
-        """Whether a position that was counted in `life`, or in an unnamed one, holds in this text."""
-        if life == self.life or (life is None and not self.replaced):
+    def continues(self, text_id: str | None, offset: int, units: int) -> bool:
+        """Whether a position that was counted in `text_id`, or in an unnamed text, holds in this text."""
+        if text_id == self.text_id or (text_id is None and not self.replaced):
             return True
         heads = dict(entry.split(b":") for entry in self.kept.split())
-        characters, kept_units = offsets(heads.get((life or "*").encode(), b"0-0"))
+        characters, kept_units = offsets(heads.get((text_id or "*").encode(), b"0-0"))
         return offset + units <= characters if offset else units <= kept_units
 
 
@@ -194,19 +194,19 @@ class Store:
         verdict, *rest = answer.decode().split(" ", 7)
         if verdict != "claimed":
             return Phase(verdict)
-        life, replaced, listeners, head, tries, ending, message = rest
-        claim = Claim(token, life, replaced == "1", listeners != "0", head.encode(), terms, place, tries)
+        text_id, replaced, listeners, head, tries, ending, message = rest
+        claim = Claim(token, text_id, replaced == "1", listeners != "0", head.encode(), terms, place, tries)
         return claim._replace(ending=Phase(ending), message=public_message(message)) if ending else claim
 
-    def read_chunks(self, keys: Keys, life: str, length: int) -> list[str]:
-        """The start of that life's text. Raises `StreamCancelled` or `StreamSuperseded` if it has gone."""
+    def read_chunks(self, keys: Keys, text_id: str, length: int) -> list[str]:
+        """The start of that text. Raises `StreamCancelled` or `StreamSuperseded` if it has gone."""
         chunks, offset = list[str](), 0
         parts: list[str] = []  # of a long chunk
         while offset < length:
             before, page = offset, self.read(keys, offset)
             if page.phase is Phase.DELETED:
                 raise StreamCancelled(keys.stream_id, "it was deleted")
-            if page.life != life and page.phase is not Phase.UNKNOWN:
+            if page.text_id != text_id and page.phase is not Phase.UNKNOWN:
                 raise StreamSuperseded(keys.stream_id)
             for _, start, end, kind, body in map(batches.parse, page.batches):
                 if start == offset < length:
@@ -223,10 +223,10 @@ class Store:
     def read(self, keys: Keys, offset: int, *, utf16: bool = False, poll: bool = False) -> Page:
         unit = b"utf16" if utf16 else b"characters"
         answer = self.call(scripts.READ, keys, b"%d" % offset, unit, b"poll" * poll)
-        phase, life, replaced, head, has_text, first, message, kept, unsaved, replaying, *found = answer
+        phase, text_id, replaced, head, has_text, first, message, kept, unsaved, replaying, *found = answer
         facts = *offsets(head), replaced == b"1", bool(has_text), offsets(first)[1]
         details = public_message(message), kept, bool(unsaved), bool(replaying)
-        return Page(Phase(phase.decode()), life.decode(), *facts, found, *details)
+        return Page(Phase(phase.decode()), text_id.decode(), *facts, found, *details)
 
     def status(self, keys: Keys) -> Status:
         return _status(self.call(scripts.STATUS, keys, b"look"))
@@ -252,9 +252,9 @@ class Store:
         self.client.submit(Request(scripts.STATUS, keys, (b"follow",), parse))
 
     def cancel(self, keys: Keys) -> tuple[bool, str]:
-        """Whether there was something to stop, and the stream's life."""
-        stopped, life = self.call(scripts.CANCEL, keys, new_token().encode())
-        return bool(stopped), life.decode()
+        """Whether there was something to stop, and the stream's text id."""
+        stopped, text_id = self.call(scripts.CANCEL, keys, new_token().encode())
+        return bool(stopped), text_id.decode()
 
     def delete(self, keys: Keys) -> None:
         self.call(scripts.DELETE, keys, b"")
@@ -309,10 +309,10 @@ class Store:
 
 
 def _status(answer: bytes) -> Status:
-    phase, life, head, nobody, watch, unsaved, stalled, lost_for, message = answer.split(b" ", 8)
+    phase, text_id, head, nobody, watch, unsaved, stalled, lost_for, message = answer.split(b" ", 8)
     return Status(
         Phase(phase.decode()),
-        life.decode(),
+        text_id.decode(),
         offsets(head)[0],
         int(watch or 0) / 1000,
         public_message(message),

@@ -1,7 +1,7 @@
 """Which server holds a stream. redis-py works that out, on clients of our own with the user's settings.
 
 The user's pool is never borrowed. Its timeouts and retries can outlast a lease, it may be too small to
-lend a subscriber, and it may predate gevent's patch.
+spare a connection for a subscriber, and it may predate gevent's patch.
 """
 
 import copy
@@ -14,7 +14,7 @@ from typing import Any
 
 from .scripts import Unavailable
 
-Address = tuple[str, int] | None  # None is the one server of a back end that is no cluster
+Address = tuple[str, int] | None  # None means the only server, when there is no cluster
 
 
 def driver_of(thing: object) -> Any:
@@ -24,10 +24,10 @@ def driver_of(thing: object) -> Any:
 
 
 class Topology:
-    """One server holds them all. Any thread may call it."""
+    """A single server that holds every stream. Any thread may call it."""
 
     is_cluster = False
-    poll_interval = math.inf  # how often to `refresh` though nothing has failed
+    poll_interval = math.inf  # seconds between calls of `refresh` while nothing fails
 
     def __init__(self, pool: Any, timeouts: dict[str, float]) -> None:
         self.driver = driver = driver_of(pool)
@@ -50,12 +50,12 @@ class Topology:
             "retry": driver.retry.Retry(driver.backoff.NoBackoff(), 0, supported_errors=()),
         }
         if provider := self._settings.get("credential_provider"):
-            # A provider of tokens tells only the last client that it was given to of each new one. That must
-            # stay the user's, so ours get nothing but the method that a new connection needs.
+            # A token provider sends each new token only to the last client that it was given to. That must
+            # stay the user's client, so ours get only the method that a new connection needs.
             self._settings["credential_provider"] = SimpleNamespace(get_credentials=provider.get_credentials)
 
     def locate(self, slot: int) -> Address:
-        """From what is known, without I/O."""
+        """The server for this slot, from the cached topology. It does no I/O."""
         return None
 
     def redirect(self, place: str, origin: Address) -> Address:
@@ -66,7 +66,7 @@ class Topology:
         return self.driver.ConnectionPool(**self._settings | place)
 
     def refresh(self, *, doubted: bool) -> bool:
-        """Ask again, which may raise. Returns whether open connections now lead to the wrong server."""
+        """Reload the topology, which may raise. Returns whether open connections lead to a wrong server."""
         return False
 
     def close(self) -> None:
@@ -97,11 +97,11 @@ class SentinelTopology(Topology):
         return super().make_pool(self._master)
 
     def refresh(self, *, doubted: bool) -> bool:
-        manager = copy.copy(
-            self._manager
-        )  # which reorders its list, as another thread's may at the same time
+        # Work on a copy: `discover_master` reorders the list of sentinels, and two threads may call it.
+        manager = copy.copy(self._manager)
         first, *others = manager.sentinels
-        manager.sentinels = [*others, first] if doubted else [first, *others]  # the first may be cut off
+        # After a failure, ask the first sentinel last, since it may be cut off from the others.
+        manager.sentinels = [*others, first] if doubted else [first, *others]
         try:
             old, self._master = self._master, manager.discover_master(self._service)
         finally:
@@ -140,7 +140,7 @@ class ClusterTopology(Topology):
         super().__init__(any_node.connection_pool, timeouts)
         self._remap = client.nodes_manager.address_remap
         self._seeds = [(node.host, node.port) for node in nodes]
-        # The user's map serves until the first doubt. It is only read.
+        # Use the user's slot map, without changing it, until the first `refresh`.
         self._nodes = copy.copy(client.nodes_manager)
 
     def locate(self, slot: int) -> Address:

@@ -26,8 +26,7 @@ from django.http import RawPostDataException, UnreadablePostError
 from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
 from django.utils import timezone, translation
 
-from .body import KEPT_BYTES
-from .view import Gate, View, current_view
+from .view import KEPT_BYTES, Gate, View, current_view
 
 _SESSIONS = "django.contrib.sessions.middleware"
 _KEEP_SESSION = "resumable_sync.keep_session"  # in the WSGI environ
@@ -47,7 +46,7 @@ def _serving(request: Any, refused: list[Gate], *, is_view: bool) -> Iterator[Vi
         view.note(failed=is_view or not isinstance(error, asyncio.CancelledError))
         raise
     finally:
-        with suppress(ValueError):  # a coroutine that was dropped is closed in another context
+        with suppress(ValueError):  # `reset` fails if a dropped coroutine is closed in another context
             current_view.reset(token)
         refused += view.leave()
 
@@ -96,7 +95,7 @@ def _wrap_handler(base: Any) -> None:
         return _in_view(make_atomic(*args, **kwargs), is_view=True)
 
     base.get_response, base.get_response_async = get_response, get_response_async
-    # A first request may import this module from inside `get_response`. Only this wrapper applies to it.
+    # A first request may import this module from inside `get_response`. That request gets only this wrapper.
     base.make_view_atomic = make_view_atomic
 
 
@@ -128,7 +127,7 @@ def _wrap_session_middleware() -> None:
 
 
 def _session_has_changed(request: Any) -> bool:
-    """Setting a value again, as `set_expiry` for each request does, also counts as `modified`."""
+    """Compare with the stored session: `modified` is also set by writing a value that has not changed."""
     session, key = request.session, request.COOKIES.get(settings.SESSION_COOKIE_NAME)
     if not session.modified:
         return False
@@ -140,7 +139,7 @@ def _session_has_changed(request: Any) -> bool:
 
 
 def release_connections() -> None:
-    """Before a long wait. Django would close them only when the request or the source ends."""
+    """Close idle database connections before a long wait. They would stay open until the work ends."""
     for connection in connections.all(initialized_only=True):
         if not connection.in_atomic_block:
             connection.close()
@@ -201,12 +200,13 @@ class _Django:
         finally:
             for connection in connections.all(initialized_only=True):
                 connection.close()
-                if self._tenants and hasattr(connection, "set_schema_to_public"):  # a pool's thread lives on
+                if self._tenants and hasattr(connection, "set_schema_to_public"):
+                    # A pool reuses this thread, so the tenant must not stay set.
                     connection.set_schema_to_public()
 
     def run_on_loop(self, loop: object, work: Any) -> bool:
         """Through asgiref, the ORM's async calls run in this thread, with its connections and tenant."""
-        local = SyncToAsync.threadlocal  # where asgiref looks for the loop that it is to use
+        local = SyncToAsync.threadlocal  # asgiref looks here for the event loop to use
         local.main_event_loop, local.main_event_loop_pid = loop, os.getpid()
         try:
             async_to_sync(work)()

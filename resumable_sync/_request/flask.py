@@ -1,11 +1,12 @@
 """Under Flask: where a request begins and ends, and what a source takes from it."""
 
 import copy
+import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any
+from typing import IO, Any
 
 from flask import (
     Flask,
@@ -20,12 +21,11 @@ from flask import (
 from flask.globals import app_ctx
 from werkzeug.exceptions import HTTPException
 
-from .body import KEPT_BYTES, read_ahead
-from .view import View
+from .view import KEPT_BYTES, View
 
 _KEY = "resumable_sync.view"  # in the WSGI environ, which copies of the request's context share
-_KEEP_SESSION = "resumable_sync.keep_session"  # in the environ too, and on the wrapper that looks for it
-_OF_A_SOURCE = "resumable_sync.of_a_source"  # on an app context
+_KEEP_SESSION = "resumable_sync.keep_session"  # a key in the environ, and a mark on our `save_session`
+_OF_A_SOURCE = "resumable_sync.of_a_source"  # an attribute that marks a source's app context
 _serving: ContextVar[View | None] = ContextVar("resumable_sync.serving", default=None)
 
 
@@ -74,7 +74,7 @@ def _as_a_failure(handle: Any) -> Any:
 
 
 def _not_for_sources(tear_down: Any) -> Any:
-    """From Flask 3.2 a source's app context holds the request, whose teardown is the view's alone."""
+    """From Flask 3.2 a source's app context holds the request, but only the view may tear that down."""
 
     @wraps(tear_down)
     def do_teardown_request(app: Flask, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +103,7 @@ def keep_session(environ: Any) -> None:
     if not has_request_context():
         return
     request.environ[_KEEP_SESSION] = True
-    # The interface is wrapped, since one that keeps sessions on the server does more than set a cookie.
+    # Skip `save_session` itself. Dropping the cookie is not enough when sessions are kept on the server.
     interface: Any = current_app.session_interface
     if not hasattr(interface.save_session, _KEEP_SESSION):
         interface.save_session = _unless_kept(interface.save_session)
@@ -121,7 +121,7 @@ def _unless_kept(save: Any) -> Any:
 
 
 def _session_has_changed() -> bool:
-    """Setting a value again, as apps do with `permanent` for each request, also counts as `modified`."""
+    """Compare with the stored session: `modified` is also set by writing a value that has not changed."""
     if not session.modified:
         return False
     interface = current_app.session_interface
@@ -161,7 +161,7 @@ class _Flask:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """An app context of its own, which also gives the source its own Flask-SQLAlchemy session."""
+        """Push a new app context, which also gives the source its own Flask-SQLAlchemy session."""
         inherited, context = self._g, self._new_context()
         setattr(context, _OF_A_SOURCE, True)
         values = vars(context.g)
@@ -169,7 +169,7 @@ class _Flask:
         with context:
             try:
                 yield
-            finally:  # the teardown functions are to see only what the source has put there
+            finally:  # teardown functions must see only what the source itself has put in `g`
                 for name, value in inherited.items():
                     if values.get(name) is value:
                         values.pop(name, None)
@@ -181,7 +181,7 @@ class _Flask:
 def _shareable(g: object, unless_it_has: tuple[str, ...]) -> dict[str, Any]:
     values = {}
     for name, value in dict(vars(g)).items():
-        # The class is asked, since asking a lazy proxy would make it load.
+        # Look at the class, since reading an attribute of a lazy proxy would make it load.
         if hasattr(type(value), "_sa_class_manager") and value._sa_instance_state.session:
             # An SQLAlchemy object would load its attributes through the view's session. A copy is detached.
             with suppress(TypeError):  # it holds something that cannot be copied, such as a lock
@@ -196,6 +196,30 @@ def _keep_body() -> None:
         request.content_length,
         "chunked" in request.headers.get("Transfer-Encoding", "").lower(),
     )
-    with suppress(HTTPException):  # too large or cut short: whoever reads it will be told
+    with suppress(HTTPException):  # the body is too large or cut short; its reader will get the error
         if chunked if length is None else 0 < length <= KEPT_BYTES:
-            request.stream = read_ahead(request.stream)
+            request.stream = _read_ahead(request.stream)
+
+
+def _read_ahead(stream: IO[bytes]) -> IO[bytes]:
+    """A stream with the same bytes. If there are at most `KEPT_BYTES`, they are all held in memory."""
+    start = bytearray()
+    while len(start) <= KEPT_BYTES:
+        if not (piece := stream.read(64 * 1024)):
+            return io.BytesIO(start)
+        start += piece
+    return io.BufferedReader(_Continued(io.BytesIO(start), stream))
+
+
+class _Continued(io.RawIOBase):
+    def __init__(self, start: IO[bytes], rest: IO[bytes]) -> None:
+        self._start = start
+        self._rest = rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._start.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(piece)] = piece
+        return len(piece)

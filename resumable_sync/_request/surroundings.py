@@ -1,4 +1,4 @@
-"""What a source takes along from the code that started it. Every way to start a source comes through here."""
+"""The state that a source inherits from the code that started it. Every way to start a source uses this."""
 
 import contextvars
 import copy
@@ -17,7 +17,7 @@ from .view import Gate, View, current_view, unopened_gates
 _FRAMEWORKS = {"flask": "flask.app", "django": "django.db.transaction"}
 
 Scope = Callable[[], AbstractContextManager[object]]
-WatchCommit = Callable[[Callable[[], object], Callable[[], object]], None]  # calls one back: commit, rollback
+WatchCommit = Callable[[Callable[[], object], Callable[[], object]], None]  # takes on_commit, on_rollback
 
 
 def framework(name: str) -> Any:
@@ -40,8 +40,19 @@ def running_view() -> View | None:
     return view if view and not view.over else None
 
 
+def watch_reader(stream: bytes) -> Callable[[], bool]:
+    """Make a function for a reader to call before each wait. It returns whether the source is still held."""
+    made_in = running_view()  # a response is read after its view has returned
+
+    def note_wait() -> bool:
+        gate = unopened_gates.get(stream)
+        return gate is not None and gate.note_reader(running_view() or made_in, waits=True)
+
+    return note_wait
+
+
 def note_poll(stream: bytes) -> None:
-    """A view that polls its own stream would poll for ever, so tell the stream's gate."""
+    """A view that polls its own stream would poll for ever, so tell the `Gate` that holds the source."""
     if gate := unopened_gates.get(stream):
         gate.note_reader(running_view(), waits=False)
 
@@ -54,7 +65,7 @@ def note_listing() -> None:
 
 
 def wait_for_withdrawal(stream: bytes) -> None:
-    """A transaction that is tried again must not meet the claim of its first try."""
+    """Wait until a failed start has undone its claim, so that a retried transaction can use the same id."""
     if (gate := unopened_gates.get(stream)) and gate.opened is False:
         gate.wait_until_withdrawn()
 
@@ -65,9 +76,9 @@ def in_transaction() -> bool:
 
 
 def after_transactions(callback: Callable[[bool], object]) -> None:
-    """Needs `in_transaction`. `callback` is told whether the last of them has committed.
+    """Call `callback` when all open Django transactions have ended, with whether the last one committed.
 
-    After a rollback it is called from a finalizer, and must not wait.
+    A transaction must be open. After a rollback `callback` is called from a finalizer, and must not wait.
     """
     framework("django").after_transactions(callback)
 
@@ -91,7 +102,7 @@ class Surroundings:
     """The caller's context variables and framework state. Made by the caller, and used from any thread."""
 
     def __init__(self, frameworks: tuple[Any, Any] | None = None) -> None:
-        """`frameworks` is for `without_request`."""
+        """Only `without_request` passes `frameworks`: the Flask and Django state to use, not the caller's."""
         self.gate: Gate | None = None
         flask, django = framework("flask"), framework("django")
         self._view = view = running_view() if flask or django else None
@@ -107,17 +118,17 @@ class Surroundings:
 
     @classmethod
     def without_request(cls, flask_app: Any = None) -> Self:
-        """For a row, whose source any user's request may recover: only the app, or Django and its tenant."""
+        """Capture only the app, or Django and its tenant: any user's request may recover a row's source."""
         if flask_app:
             return cls((framework("flask").capture_app(flask_app), None))
         return cls((None, framework("django").capture(with_request=False)))
 
     def wait_for_commit(self, watch: WatchCommit, if_only_committed: Callable[[], object]) -> None:
-        """Have `wait_for_view` wait for this transaction too. The callback is for a view that then fails."""
+        """Make the source wait for this commit too. The callback runs if it commits but the view fails."""
         self._watch_commit, self._if_only_committed = watch, if_only_committed
 
     def add_scope(self, scope: Scope) -> None:
-        """One more thing for the source and its callbacks to run in, such as a span."""
+        """Add a context manager, such as a tracing span, for the source and its callbacks to run in."""
         self._scopes += (scope,)
 
     def wait_for_view(self, runtime: Runtime, stream: bytes) -> None:
@@ -145,7 +156,7 @@ class Surroundings:
             self.gate.note_withdrawn()
 
     def run(self, work: Callable[[], object]) -> bool:
-        """Run `work` under a copy of the context variables. Returns False, without it, if the view failed."""
+        """Run `work` under a copy of the context variables. If the view failed, skip it and return False."""
         if self.gate and not self.gate.wait():
             return False
         self._variables.copy().run(work)
@@ -162,11 +173,11 @@ class Surroundings:
 
     @property
     def pool_scope(self) -> Scope | None:
-        """What a pool's thread needs while it works for the source."""
+        """The context manager that a thread pool's worker enters while it works for the source."""
         return self._django.own_connections if self._django else None
 
     def call(self, name: str, callback: Callable[[], object], *, enter: bool = True) -> bool:
-        """Call a user's callback as a source is run, and report what it raises. True if it returned."""
+        """Call a user's callback in these surroundings, and report what it raises. True if it returned."""
         succeeded = False
 
         def work() -> None:
@@ -180,7 +191,7 @@ class Surroundings:
                     except Exception as error:
                         self.report(error)
                         raise
-                succeeded = True  # only now: some apps commit in a teardown function
+                succeeded = True  # set after the teardown, since some apps commit there
             except BaseException as error:
                 logger.exception("%s failed", name)
                 if not isinstance(error, Exception):  # such as Ctrl-C, or gevent's `Timeout`

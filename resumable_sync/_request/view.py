@@ -8,6 +8,7 @@ from typing import Any
 
 from .._process.runtime import Condition, Runtime, short_lock
 
+KEPT_BYTES = 2**20  # a body up to this size is read ahead, since a source may outlive the connection
 PATIENCE = 2  # seconds of polling, or of reading outside any request, after which a gate opens
 _UNCOMMITTED = (
     "this row's source begins only once the row is committed, so waiting for it here would never end;"
@@ -15,16 +16,15 @@ _UNCOMMITTED = (
 )
 
 current_view: ContextVar["View | None"] = ContextVar("resumable_sync.view", default=None)
-unopened_gates: dict[
-    bytes, "Gate"
-] = {}  # by the stream's key, until each has opened or its claim is withdrawn
+# Keyed by the stream's Redis key. A gate stays here until it opens or its stream's claim is undone.
+unopened_gates: dict[bytes, "Gate"] = {}
 
 
 class View:
     """One request. The wrappers around the framework's methods make it, and tell it how each call ends."""
 
     def __init__(self, request: Any = None, *, over: bool = False) -> None:
-        self.request = request  # Django's; Flask has a context variable of its own
+        self.request = request  # only under Django; Flask keeps its request in a context variable
         self.over = over
         self.began = time.monotonic()
         self._on_success: list[Callable[[], object]] = []  # called before the sources begin
@@ -38,9 +38,9 @@ class View:
             self._calls += 1
 
     def note(self, *, failed: bool, answered: bool = False) -> None:
-        """A failure refuses the gates so far. An error handler may yet start a stream, and answer well.
+        """Record a call's outcome. A failure refuses only the existing gates: an error handler may add more.
 
-        With `answered`, all middleware has run, so the gates need not wait for a transaction of its.
+        With `answered`, all middleware has run, so the gates need not wait for a middleware's transaction.
         """
         self._failed = failed or (self._failed and not answered)
         self._answered |= answered
@@ -48,7 +48,7 @@ class View:
             gate.decide(False)
 
     def leave(self) -> list["Gate"]:
-        """The last call to leave decides the gates. Returns those that were refused."""
+        """End one wrapped call. The last one opens or refuses the gates, and returns the refused ones."""
         with self._lock:
             self._calls -= 1
             if self._calls:
@@ -78,7 +78,7 @@ class View:
 
 
 class Gate:
-    """Opens when its view and its transactions have all succeeded. Any thread may call it."""
+    """Holds one source back until its view and transactions have all succeeded. Any thread may call it."""
 
     def __init__(
         self,
@@ -127,10 +127,11 @@ class Gate:
         self._changed.notify()
 
     def note_reader(self, view: View | None, *, waits: bool) -> bool:
-        """A view that waits for its own stream would wait for ever, so that opens the gate.
+        """Open early for a view that needs its own stream, which would otherwise wait for ever.
 
-        So does, after a while, a view that polls, or a thread outside any request, which may be its helper.
-        Returns whether the gate is still closed.
+        If the view blocks for text, the gate opens now. If the view polls, or the reader is outside any
+        request (the view may be waiting for that thread), the gate opens after `PATIENCE`. A reader in
+        another request changes nothing. Returns whether the gate is still closed.
         """
         if waits and self.committed is None and threading.get_ident() == self._thread:
             raise RuntimeError(_UNCOMMITTED)
@@ -158,7 +159,7 @@ class Gate:
         self._changed.notify()
 
     def wait_until_withdrawn(self) -> None:
-        """A client that is told of the failure may try the id again at once."""
+        """Wait until the claim is undone, since a client that sees the failure may reuse the id at once."""
         self._changed.wait_for(lambda: self._withdrawn, 5)
 
     def _forget(self) -> None:

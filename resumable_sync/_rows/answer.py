@@ -1,7 +1,7 @@
 """Takes one unfinished row to its end: runs its source, recovers it, stops it and saves it.
 
-The row is the truth. Every save is one UPDATE that names the stream and requires an unfinished row, so any
-number of processes may try it, at any time, and the first final one stands.
+The row overrides Redis. Every save is one UPDATE that matches the stream id and requires an unfinished row,
+so any number of processes may try it at any time. The first save of a final state wins.
 """
 
 import time
@@ -16,8 +16,8 @@ from .._errors import BackendUnavailable, PublicError, message_of
 from .._options import blocking_function
 from .._process.monitor import logger
 from .._producing.current import current_stream
-from .._producing.ending import Ending
 from .._producing.forms import StreamOptions
+from .._producing.on_end import Ending
 from .._producing.producer import Producer
 from .._producing.surrogates import storable
 from .._redis.store import Status
@@ -29,7 +29,7 @@ from .table import UNFINISHED, Result, Row, Table, text_id_of, text_key
 _STOP_POLL = 0.25
 _NOTE_WAIT = 1  # the update may be waiting for a lock of the task's own transaction
 
-_saves_to_come: dict[str, Future[bool]] = {}  # by stream id, since each poll of a row may ask for its save
+_saves_to_come: dict[str, Future[bool]] = {}  # by stream id, so that many polls of a row share one save
 
 
 class Step(Enum):
@@ -37,11 +37,11 @@ class Step(Enum):
 
     FOLLOW = auto()  # its stream has a producer, or is reserved for one
     WAIT = auto()  # it is too early to say how it ends
-    SAVE = auto()  # from Redis
+    SAVE = auto()  # copy its ending from Redis to the row
 
 
 class Answer:
-    """It keeps no instance of the row, so any thread may call it."""
+    """Manages one row's stream. It holds no model instance, so any thread may call it."""
 
     def __init__(self, table: Table, row: Row, stream_id: str | None = None) -> None:
         self.table = table
@@ -50,8 +50,8 @@ class Answer:
         self.options = StreamOptions.parse(
             {"on_end": self.save, "unwatched_timeout": row.stream_unwatched_timeout}
         )
-        self.producer: Producer | None = None  # of the recovery that `advance` has begun
-        self.attempt = 0  # of the source that this object has run
+        self.producer: Producer | None = None  # set when `advance` has begun a recovery
+        self.attempt = 0  # the attempt's number, once this object has run the source
         self.may_be_uncommitted = False
         self.queue_timeout: float | None = row.stream_timeout
         self._rows_attempt: int = row.stream_attempt or 1
@@ -60,17 +60,19 @@ class Answer:
         self._calls_stream_ended = table.has_stream_ended
 
     def source(self) -> Any:
-        """What the producer is given. It loads the row afresh, since it may run in any process."""
+        """The producer's source. It loads the row afresh, since it may run in any process."""
         table, stream_id = self.table, self.keys.stream_id
         self.attempt = current_stream().attempt
         if self.attempt > 1 or self.queue_timeout:  # from here on, an earlier attempt's late save is refused
-            if self.may_be_uncommitted:  # the task's transaction would keep the row locked against a stop
+            if self.may_be_uncommitted:
+                # Use another connection: the task's transaction would keep the row locked and block a stop.
                 wait([self.in_background(self._note_running)], _NOTE_WAIT)
             else:
                 self._note_running()
         if not (rows := table.load(stream_id=stream_id)):
             raise LookupError(f"the row of stream {stream_id!r} was deleted, or was never committed")
-        if rows[0].stream_state not in UNFINISHED or rows[0].stream_stopping:  # Redis does not know that
+        if rows[0].stream_state not in UNFINISHED or rows[0].stream_stopping:
+            # The row has ended or is being stopped, but Redis does not know. Cancel the stream there too.
             self.engine.cancel(self.keys, wait=False)
             return []
         if (format := format_name(rows[0].stream_format)) in SUCCEEDED:
@@ -83,7 +85,7 @@ class Answer:
         """The stream's `on_end`."""
         guard = {"stream_attempt__lte": ending.attempt}
         if ending.state is StreamState.LOST and (self._recovers or self.queue_timeout):
-            state = "pending" if self.queue_timeout else "running"  # it may yet go on
+            state = "pending" if self.queue_timeout else "running"  # a recovery or a retry may continue it
             saved = self._commit(partial(self._update, guard, stream_state=state, **_text_columns(ending)))
         else:
             saved = self._commit(partial(self.finish, ending, guard))
@@ -112,7 +114,7 @@ class Answer:
         wait([self.in_background(partial(self._commit, update))], _NOTE_WAIT)
 
     def note_stopping(self) -> None:
-        """In the caller's transaction, for which the lane is then free."""
+        """Mark the row as stopping, in the caller's transaction, which can then reuse the row's lane."""
         self._update(stream_stopping=True, stream_lane=None, stream_slot=None)
 
     def advance(self, status: Status | None = None) -> Step:
@@ -141,21 +143,21 @@ class Answer:
         return Step.SAVE if claimed is Phase.LOST else Step.FOLLOW if claimed.live else Step.WAIT
 
     def is_missing(self) -> bool:
-        """Whether Redis has not known the stream for a lease, in which a live producer would put it back."""
+        """Whether the stream has been missing from Redis for a lease. A live producer restores it sooner."""
         return self.engine.store.missed(self.keys, self.engine.services.options.lease) is Phase.UNKNOWN
 
     def stored_ending(self, without_text: StreamState = StreamState.LOST) -> Ending | None:
-        """Redis's ending, or None if the stream is live. Where its text is gone, the row's stays."""
+        """The ending in Redis, or None if the stream is live. If Redis has lost the text, use the row's."""
         store, stream_id = self.engine.store, self.keys.stream_id
         page = store.read(self.keys, 0)
         if page.phase.live:
             return None
         state, error = page.phase.as_ending, None if page.message is None else PublicError(page.message)
         if page.phase.state and (page.has_text or not page.length):
-            chunks = store.read_chunks(self.keys, page.life, page.length)
-            return Ending(stream_id, state, error, self._rows_attempt, [chunks], page.life, page.replaced)
+            chunks = store.read_chunks(self.keys, page.text_id, page.length)
+            return Ending(stream_id, state, error, self._rows_attempt, [chunks], page.text_id, page.replaced)
         if page.phase is Phase.UNKNOWN:
-            store.cancel(self.keys)  # a producer that comes back finds this, and stops
+            store.cancel(self.keys)  # leave a marker, so that a producer that comes back stops
         if not (rows := self.table.load(stream_id=stream_id)):
             return None
         text = rows[0].stream_text
@@ -189,7 +191,7 @@ class Answer:
         return stopped or was_open
 
     def in_background(self, work: Callable[[], Result]) -> Future[Result]:
-        """It takes its turn with the calls of `on_end`, and what it raises is reported as theirs is."""
+        """Run `work` in the queue for `on_end` calls. Its exceptions are reported like those of `on_end`."""
         future: Future[Result] = Future()
         results: list[Result] = []
         failure: list[BaseException] = []
@@ -204,7 +206,7 @@ class Answer:
         def call() -> None:
             try:
                 surroundings.call(f"The save of stream {self.keys.stream_id!r}", noting_outcome)
-            finally:  # only now has the connection been given back
+            finally:  # resolve the future only after the database connection has been released
                 if results:
                     future.set_result(results[0])
                 else:
@@ -255,10 +257,11 @@ class Answer:
 
 
 def erase(get_engine: Callable[[], Engine], stream_id: str) -> None:
-    """Stop the stream and erase it. It never raises: the text expires, and a save finds its row gone."""
+    """Stop the stream and erase it. It never raises: after a failure, a later save or the TTL erases it."""
     try:
         engine = get_engine()
-        if engine.store.client.just_back:  # so that an outage costs a cascade one timeout, not one a row
+        if engine.store.client.just_back:
+            # Redis has just failed. Do not wait, or a cascading delete would take one timeout for each row.
             engine.store.delete_soon(engine.keys(stream_id))
         else:
             engine.delete(engine.keys(stream_id))

@@ -36,7 +36,7 @@ class DjangoTable:
     def __init__(self, get_context: Callable[[], ResumableStreamContext], model: Any, alias: str) -> None:
         self._get_context, self._model, self._alias = get_context, model, alias
         self.has_stream_ended = hasattr(model, "stream_ended")
-        self._surroundings = Surroundings.without_request()  # now, while the tenant is known
+        self._surroundings = Surroundings.without_request()  # capture it now, while the tenant is known
 
     @cached_property
     def engine(self) -> Engine:
@@ -53,7 +53,8 @@ class DjangoTable:
             set_script_prefix(prefix)
             return work()
 
-        return contextvars.Context().run(with_the_same_urls)  # connections belong to the thread
+        # An empty context hides the request. Connections belong to the thread, so the transaction stays.
+        return contextvars.Context().run(with_the_same_urls)
 
     def load(self, *, with_text: bool = True, **where: Any) -> list[Row]:
         rows: Any = QuerySet(self._model, using=self._alias).filter(**where).order_by()
@@ -114,7 +115,7 @@ class DjangoTable:
         )
 
     def _rows(self, where: dict[str, Any]) -> Any:
-        # Through a child model, Django would first select and then update, and the condition would not hold.
+        # Use the model that has the columns. Through a child, Django selects and then updates, which races.
         owner = self._model._meta.get_field("stream_id").model
         return QuerySet(owner, using=self._alias).filter(**where).order_by()
 

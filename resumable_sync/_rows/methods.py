@@ -1,4 +1,4 @@
-"""The methods that both kinds of model have, as plain functions.
+"""The methods that the Django model and the SQLAlchemy mixin share, as plain functions.
 
 A base class would do, but Django would name it in the app's migrations.
 """
@@ -104,7 +104,8 @@ def _run(table: Table, pk: object, append: bool, will_retry: bool) -> StreamStat
         if will_retry:
             answer.note_retry()
         raise
-    if not answer.attempt and state is not StreamState.LOST:  # it had ended, perhaps while it was queued
+    if not answer.attempt and state is not StreamState.LOST:
+        # The source never ran: the stream had ended already, perhaps while its task was queued.
         answer.save_from_redis()
     return state
 
@@ -163,7 +164,7 @@ def stream_events(self: Row) -> list[Event]:
     if not is_framed(self):
         raise ValueError(f"stream_events needs a framed stream_format, not {self.stream_format!r}")
     text = self.stream_text or ""
-    return parse_sse(f"{text}\n\n" if self.stream_state == "done" else text)  # it may lack its blank line
+    return parse_sse(f"{text}\n\n" if self.stream_state == "done" else text)  # a last event may lack "\n\n"
 
 
 def stream_url(self: Row) -> str:

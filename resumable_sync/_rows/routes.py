@@ -1,4 +1,4 @@
-"""What the three routes answer, and the element that the template tag renders."""
+"""The responses of the list, follow and stop routes, and the element that the template tag renders."""
 
 import json
 import time
@@ -11,8 +11,8 @@ from typing import Any
 from .._engine import Engine
 from .._errors import BackendUnavailable, LimitExceeded, StreamRestarted
 from .._feed import Feed
-from .._following.follower import Follower
 from .._following.positions import Position
+from .._following.reader import Follower
 from .._producing.surrogates import storable
 from .._redis.batches import utf16_length
 from .._redis.keys import Keys
@@ -27,7 +27,7 @@ from .answer import Answer, Step
 from .methods import is_framed
 from .table import ID_LENGTH, UNFINISHED, Row, Table, text_id_of
 
-_LISTED_FOR = 60  # seconds after a row has ended
+_LISTED_FOR = 60  # a row stays in the list for this many seconds after it has ended
 _LOST_POLL = 0.5
 
 
@@ -39,7 +39,7 @@ def check_arguments(model: object, visible: object, stoppable: object) -> None:
 
 
 def could_be_an_id(stream_id: str) -> bool:
-    """PostgreSQL raises for a NUL, where it should find nothing."""
+    """Check this before a query: PostgreSQL raises an error for a NUL character instead of finding no row."""
     return len(stream_id) <= ID_LENGTH and stream_id.isprintable()
 
 
@@ -55,7 +55,8 @@ def follow(table: Table, row: Row | None, environ: Mapping[str, Any]) -> StreamR
     else:
         exchange = _EndedExchange(engine, environ, arguments, row)
     headers = {}
-    # Where a client can go on after a cut. A GET that names the stream is asked again, with its own access.
+    # Tell the client where to resume after a disconnect. A GET whose path has the stream id needs no such
+    # header: the client repeats that request, which keeps that view's own access check.
     names_it = row.stream_id in environ.get("PATH_INFO", "")
     if exchange.method == "POST" or (exchange.resumable == "start" and not names_it):
         with suppress(RuntimeError):
@@ -64,7 +65,7 @@ def follow(table: Table, row: Row | None, environ: Mapping[str, Any]) -> StreamR
 
 
 def follow_afresh(table: Table, stream_id: str | None, environ: Mapping[str, Any]) -> StreamResponse:
-    """For an instance of the app's, which may be old or from a replica."""
+    """As `follow`, but reload the row first: the app's instance may be stale or from a replica."""
     rows = table.load(stream_id=stream_id, with_text=False) if stream_id else []
     return follow(table, next(iter(rows), None), environ)
 
@@ -115,7 +116,7 @@ def element(row: Row, script_url: str, csrf: Mapping[str, object], attributes: M
     written = "".join(
         f' {escape(name)}="{escape(str(value))}"' for name, value in given.items() if value is not None
     )
-    shown = escape(storable(text)).replace("\r", "&#13;")  # a parser would turn it into a line feed
+    shown = escape(storable(text)).replace("\r", "&#13;")  # an HTML parser would turn "\r" into "\n"
     script = f'<script type="module" src="{escape(script_url)}"></script>'
     return f"<resumable-stream{written}>{shown}</resumable-stream>{script}"
 
@@ -126,7 +127,7 @@ def _json(status: int, data: object) -> StreamResponse:
 
 
 class _EndedExchange(Exchange):
-    """Served from the row alone."""
+    """Serves a row that has ended from its saved text, without Redis."""
 
     uses_redis = False
 
@@ -143,13 +144,13 @@ class _EndedExchange(Exchange):
         page = self._page
         if position.offset > page.length:  # a worker that was killed showed more than it had stored
             raise StreamRestarted(keys.stream_id)
-        feed = Feed.of_text(keys, page.life, self._text)
+        feed = Feed.of_text(keys, page.text_id, self._text)
         feed.finish(page.phase, message=page.message)
         return self.engine.follow_text(feed, page, position)
 
 
 class _UnfinishedExchange(Exchange):
-    """Served from Redis. Where that has no ending to give, the client comes back until the row has one."""
+    """Serves an unfinished row from Redis. If the stream is gone, the client retries until the row ends."""
 
     def __init__(
         self, engine: Engine, environ: Mapping[str, Any], arguments: Arguments, answer: Answer
@@ -158,7 +159,7 @@ class _UnfinishedExchange(Exchange):
         self._answer = answer
 
     def recovery(self, keys: Keys) -> Recovering:
-        return _RowRecovery(self._answer, reconnects=self.reconnects)
+        return _RowRecovery(self._answer, reconnects=self.client.reconnects)
 
     def not_found(self, keys: Keys, start: Start) -> StreamResponse:
         with suppress(BackendUnavailable, LimitExceeded):

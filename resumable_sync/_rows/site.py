@@ -1,4 +1,4 @@
-"""The rows' side of one Flask app: its routes, its template function, its command and its sweep."""
+"""Sets up streamed rows in one Flask app: the routes, the template function, the command and the sweep."""
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -51,9 +51,7 @@ class Site:
                 f"session must be a scoped_session, such as db.session, not {type(sessions).__name__}"
             )
         self.context, self._app, self._sessions = context, app, sessions
-        self._routes: dict[
-            type, tuple[str, str]
-        ] = {}  # by model: the follow route's endpoint, and its prefix
+        self._routes: dict[type, tuple[str, str]] = {}  # by model: the follow route's endpoint and prefix
         app.extensions[_NAME] = Site._last = self
         app.add_template_global(_stream, "stream")
         app.cli.command("recover-streams")(self._recover_streams)
@@ -63,7 +61,7 @@ class Site:
 
     @classmethod
     def current(cls) -> "Site":
-        """The current app's; outside an app, that of the last one set up."""
+        """The current app's site. Outside an app context, the site that was set up last."""
         site: Site | None = current_app.extensions.get(_NAME) if has_app_context() else cls._last
         if not site:
             raise RuntimeError("streamed rows need ResumableStreams(app, session=db.session)")
@@ -135,7 +133,7 @@ def erase_selected(session: Any, stream_ids: Iterable[str | None]) -> None:
 
 
 def _erase_at_bulk_delete(state: ORMExecuteState) -> None:
-    """A `delete()` statement passes by the mapper's events."""
+    """A `delete()` statement does not fire the mapper's `before_delete`, so erase its streams here."""
     if state.is_delete and (mapper := state.bind_mapper) and mapper.base_mapper.class_ in Site.models:
         where = state.statement.whereclause  # type: ignore[attr-defined]
         select = sa.select(mapper.class_.stream_id).where(sa.true() if where is None else where)

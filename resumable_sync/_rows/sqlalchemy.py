@@ -113,13 +113,14 @@ class SqlTable:
 
     @contextmanager
     def saving(self, row: Row) -> Iterator[None]:
-        """A savepoint begins with a flush, so it cannot hold the insert. A new row is deleted instead."""
+        """A savepoint flushes first, so it cannot undo the INSERT. On failure, delete a new row instead."""
         session, is_new = self._sessions(), not sa.inspect(row).has_identity
         key = {name: getattr(row, name) for name in self._key_names()}
         session.add(row)
         new = session.new
         session.flush()
-        # SQLite's driver begins a transaction at a write, and a bare savepoint would commit.
+        # SQLite's driver begins a transaction only at a write, and a savepoint outside one would commit.
+        # So begin it with an UPDATE that matches no row.
         if self.bind.dialect.name == "sqlite":
             self.update({"stream_id": None}, stream_id__in=())
         try:
@@ -130,7 +131,7 @@ class SqlTable:
         except BaseException:
             if is_new and (inserted := self._inserted_with(row, new)):
                 with suppress(IntegrityError):  # another row refers to it, so it stays
-                    self._take_back(inserted, key)
+                    self._undo_insert(inserted, key)
             raise
 
     @contextmanager
@@ -187,7 +188,7 @@ class SqlTable:
         with self._on_primary() as session:
             return list(session.scalars(select).unique())
 
-    def _take_back(self, inserted: list[Row], key: dict[str, Any]) -> None:
+    def _undo_insert(self, inserted: list[Row], key: dict[str, Any]) -> None:
         session, row = self._sessions(), inserted[0]
         related = [vars(row).get(each.key) for each in self._mapper.relationships if not each.uselist]
         with self.savepoint():
@@ -196,7 +197,7 @@ class SqlTable:
             make_transient(each)
         for name, value in key.items():
             setattr(row, name, value)
-        for parent in related:  # its collection would bring the row back
+        for parent in related:  # a parent's loaded collection would add the row to the session again
             if parent is not None and parent in session:
                 session.expire(parent, sa.inspect(parent).mapper.relationships.keys())
 
@@ -218,7 +219,7 @@ class SqlTable:
 
     @contextmanager
     def _on_primary(self) -> Iterator[Session]:
-        """`bind_arguments` would not do: the usual `get_bind` for replicas does not take a `bind`."""
+        """Send all queries to the primary. `bind_arguments` fails if a custom `get_bind` has no `bind`."""
         session = self._sessions()
         outer, session.get_bind = vars(session).get("get_bind"), lambda *args, **kwargs: self.bind
         try:
@@ -229,11 +230,11 @@ class SqlTable:
                 session.get_bind = outer
 
     def _bind_for_writing(self) -> Any:
-        """A session that reads from a replica sends an UPDATE to the primary."""
+        """Find the primary database, by asking the session where it would send an UPDATE."""
         return self._sessions().get_bind(mapper=self._mapper, clause=sa.update(self._table))
 
     def _on_rows_tenant(self) -> AbstractContextManager[object]:
-        """If the session needs a request to find the row's database, the app's queries all go there."""
+        """If the session needs a request to find the row's database, send all queries to that database."""
         with suppress(Exception):
             if self._bind_for_writing() is self.bind:
                 return nullcontext()
@@ -261,7 +262,7 @@ def _innermost(session: Session) -> SessionTransaction | None:
 
 
 class _Watcher:
-    """Calls back when one session's outermost transaction commits, or when the callback's own is undone."""
+    """Calls back when one session's outermost transaction commits, or the callback's own one rolls back."""
 
     def __init__(self, session: Session) -> None:
         self.callbacks: dict[object, list[tuple[Callable[[], object], Callable[[], object]]]] = {}

@@ -1,6 +1,7 @@
 """Begins a row's answer: takes its lane and one of its owner's slots, and claims its stream.
 
-A lane and a slot are values in unique columns, so the database decides every race.
+A lane allows one unfinished row at a time, and an owner's slots limit how many unfinished rows it has.
+Both are values in unique columns, so the database decides every race.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from uuid import UUID
 
 from .._errors import LaneBusy, LimitExceeded, StreamExists
 from .._options import count
-from .._producing.ending import Ending
+from .._producing.on_end import Ending
 from .._states import Phase, StreamState
 from ..http._protocols import format_name
 from .answer import Answer, erase_at_commit
@@ -21,12 +22,12 @@ from .table import COLUMNS, FINAL, ID_LENGTH, NOT_ENDED, Row, Table
 
 Name = str | int | UUID
 
-_LANE_TRIES = 3  # a holder may end, or be saved by this start, between the refusal and the look at it
+_LANE_TRIES = 3  # after a conflict, the lane's holder may end or be found dead, which frees the lane
 _SLOT_DIGITS = 8
 
 
 class Limits(NamedTuple):
-    lane: str | None  # digests, so that neither length nor collation matters
+    lane: str | None  # lane and owner are digests, so that neither length nor collation matters
     owner: str | None
     limit: int | None
 
@@ -59,7 +60,7 @@ def reserve(table: Table, row: Row, limits: Limits, timeout: float) -> None:
         fail = partial(engine.fail_reservation, answer.keys, token, timed_out=False)
 
         def fail_and_save() -> None:
-            fail()  # which leaves a task alone that has begun
+            fail()  # this does nothing if a task has already claimed the stream
             answer.save_from_redis()
 
         surroundings.wait_for_commit(table.on_transaction_end, fail_and_save)
@@ -104,7 +105,7 @@ def _take_lane(table: Table, values: dict[str, Any], lane: str | None, where: di
 
 
 def _finish_if_dead(holder: Answer) -> bool:
-    """Inline, since another connection could have to wait for this transaction."""
+    """End the holder's row if its stream is not live. Another connection could block on our transaction."""
     phase = holder.engine.store.status(holder.keys).phase
     if phase.live or (phase is Phase.UNKNOWN and not holder.is_missing()):
         return False
@@ -116,7 +117,7 @@ def _finish_if_dead(holder: Answer) -> bool:
 
 
 def _take_slot(table: Table, stream_id: str, owner: str, limit: int | None) -> None:
-    """Rivals try the same free slots in the same order, so no more of them win than there is room for."""
+    """Concurrent starts try the same free slots in the same order, so together they stay within `limit`."""
     taken = set(
         table.column("stream_slot", stream_slot__range=(_slot(owner, 0), _slot(owner, 10**_SLOT_DIGITS - 1)))
     )

@@ -16,7 +16,7 @@ _due_at: dict[Hashable, float] = {}  # by model, database and tenant
 
 
 def sweep_if_due(find_key: Callable[[], Hashable], make_table: Callable[[], Table | None]) -> None:
-    """After a request. It returns at once, and never raises."""
+    """Called after each request, to start a sweep if one is due. It returns at once, and never raises."""
     try:
         if (now := time.monotonic()) < _due_at.get(key := find_key(), 0):
             return
@@ -28,7 +28,7 @@ def sweep_if_due(find_key: Callable[[], Hashable], make_table: Callable[[], Tabl
 
 
 def sweep_and_wait(tables: Iterable[Table]) -> int:
-    """For the command. Returns how many rows it has recovered or saved."""
+    """Sweep now, for the command line. Returns how many rows it has recovered or saved."""
     answers = [answer for table in tables for answer in _unfinished(table)]
     done, missing = _sweep(answers)
     if missing:
@@ -46,7 +46,7 @@ def _in_background(table: Table, work: Callable[[], object]) -> None:
 
 
 def _sweep_twice(table: Table) -> None:
-    """The second look, a lease later, is only for the rows whose streams Redis did not know."""
+    """Sweep now, and again a lease later for only the rows whose streams were missing from Redis."""
     if missing := _sweep(_unfinished(table))[1]:
         services = table.engine.services
         again = partial(_in_background, table, partial(_sweep, missing))
@@ -70,14 +70,15 @@ def _sweep(answers: list[Answer]) -> tuple[int, list[Answer]]:
                 done += 1
             elif status and status.phase is Phase.UNKNOWN:
                 missing.append(answer)
-        except Exception:  # one row's trouble must not keep the others unfinished
+        except Exception:  # an error in one row must not stop the sweep
             logger.exception("Stream %r could not be recovered or saved", answer.keys.stream_id)
     return done, missing
 
 
 def _settle(answer: Answer, status: Status) -> bool:
     step = answer.advance(status)
-    if step is Step.WAIT and answer.producer:  # it only saves; with no attempt left, the row then ends
+    if step is Step.WAIT and answer.producer:
+        # This recovery only calls `on_end`. Wait for it, then end the row if no attempt is left.
         answer.producer.wait_until_settled(answer.engine.services.options.lease)
         step = answer.advance()
     return (step is Step.SAVE and answer.save_from_redis()) or answer.producer is not None

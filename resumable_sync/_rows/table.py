@@ -13,7 +13,8 @@ Result = TypeVar("Result")
 
 UNFINISHED = ("pending", "running")
 FINAL = ("done", "failed", "cancelled", "lost")
-NOT_ENDED = 2**53 - 1  # in `stream_ended_at`, so that one range of one index finds open and recent rows
+# `stream_ended_at` of an unfinished row, so that one index range finds unfinished and recently ended rows.
+NOT_ENDED = 2**53 - 1
 ID_LENGTH = 32
 
 # Each column, with its value before the first start.
@@ -45,18 +46,18 @@ class Table(Protocol):
 
     @property
     def conflict(self) -> type[Exception]:
-        """What a second use of a unique value raises."""
+        """The exception that a violated unique constraint raises."""
 
     def surroundings(self) -> Surroundings:
-        """For another thread that works on this table. They hold nothing of a request."""
+        """The state that another thread needs to work on this table. It holds nothing from a request."""
 
     def without_request(self, work: Callable[[], Result]) -> Result:
-        """Call `work` in this thread and its transaction, with the request out of its sight."""
+        """Call `work` in this thread and its transaction, without access to the current request."""
 
     def load(self, *, with_text: bool = True, **where: Any) -> list[Row]: ...
 
     def unfinished(self, **where: Any) -> list[Row]:
-        """As `load` without the text, for a sweep: rows that belong to a child model are left to that."""
+        """As `load` without the text, for a sweep. Skips rows that a child model's own sweep will find."""
 
     def column(self, name: str, **where: Any) -> list[Any]: ...
 
@@ -66,7 +67,7 @@ class Table(Protocol):
     def pk_of(self, row: Row) -> Any: ...
 
     def note_values(self, row: Row, values: dict[str, Any]) -> None:
-        """Give the instance values that its row has already."""
+        """Set values on the instance that the database has already, so that they are not saved again."""
 
     def saving(self, row: Row) -> AbstractContextManager[object]:
         """Saves the row in a transaction. If the block raises, its updates and a new row are undone."""
@@ -79,7 +80,7 @@ class Table(Protocol):
     def in_transaction(self) -> bool: ...
 
     def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
-        """Needs `in_transaction`. Neither callback may query, and `on_rollback` must not wait."""
+        """Call only in a transaction. Neither callback may query, and `on_rollback` must not wait."""
 
     def release(self) -> None:
         """Give this thread's connection back before a long wait."""
@@ -90,12 +91,12 @@ class Table(Protocol):
 
 
 def text_key(text_id: str, text: str, *, replaced: bool) -> str:
-    """Names the text for cursors. The checksum shows whether the app has assigned another text since."""
+    """The value of `stream_text_key`: the text id, and a checksum that shows if the app edits the text."""
     return f"{text_id}{'+' if replaced else '.'}{_checksum(text)}"
 
 
 def text_id_of(key: str, text: str) -> tuple[str, bool]:
-    """The text's id, and whether its stream has had another text."""
+    """The text id, and whether the stream has had another text. A text that the app edited gets a new id."""
     checksum = _checksum(text)
     return (key[:12], key[12] == "+") if key[13:] == checksum else (f"ffff{checksum}", True)
 

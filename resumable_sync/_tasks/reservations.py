@@ -14,10 +14,10 @@ from celery.utils.time import maybe_make_aware
 from .._context import engine_of
 from .._errors import BackendUnavailable, StreamExists
 
-# What `Ignore` says where the workflow goes on in another task.
+# The messages of `Ignore` that mean that the workflow continues in another task.
 DUPLICATE, _REPLACED = "its stream has another producer", "Replaced by new task"
 
-# By name, since most of Celery's signals do not say which app they are about.
+# Keyed by task name, since most of Celery's signals do not say which app they are about.
 streaming_tasks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
@@ -40,10 +40,10 @@ def _seconds_until(when: Any) -> float:
 
 
 def reserve(task: Any, task_id: str, timeout: float) -> bool:
-    """Returns False for an id that is known: the caller's own reservation, or a task sent again."""
+    """Returns False if the stream exists: the caller has reserved it, or the task is being sent again."""
     engine = engine_of(task.stream_context())
     try:
-        # A worker queues a workflow's later steps, which were reserved with its first.
+        # In a worker this may be a workflow's later step, reserved already. "queue" restarts its timeout.
         engine.reserve(engine.keys(task_id), timeout, "queue" if current_task else "reserve")
     except StreamExists:
         return False
@@ -69,7 +69,7 @@ def queue_on_commit(task: Any, task_id: str, timeout: float, queue: Any) -> None
         queue()
         unsent.detach()
 
-    # Django has no hook for a rollback, but it then drops `send`. It drops one that has raised too.
+    # Django has no rollback hook, but it drops `send` after a rollback or if `send` raises. Then `fail` runs.
     unsent = weakref.finalize(send, engine.services.user_threads.spawn_soon, fail)
     transaction.on_commit(send)
 
@@ -114,8 +114,8 @@ def _reserve_later_steps(body: Any, **_: object) -> None:
 
 @signals.task_failure.connect
 def _on_failure(sender: Any, task_id: str, exception: BaseException, **_: object) -> None:
-    """A task can fail before it claims its stream, or after it has let go."""
-    timed_out = isinstance(exception, TimeLimitExceeded)  # which is told before the task is killed
+    """A task can fail before it claims its stream, or after it releases the stream."""
+    timed_out = isinstance(exception, TimeLimitExceeded)  # Celery signals this before it kills the task
     if timed_out and comes_again(sender, exception):
         return
     if streams(sender):
@@ -136,7 +136,7 @@ def _on_return(sender: Any, task_id: str, state: str, retval: Any, **_: object) 
 
 @signals.task_revoked.connect
 def _on_revoke(sender: Any, request: Any, **_: object) -> None:
-    """It was revoked, or has expired in the queue."""
+    """The task was revoked, or has expired in the queue."""
     if streams(sender):
         sender.stream_context().cancel(request.id)
     fail_later_steps(request)
@@ -145,9 +145,9 @@ def _on_revoke(sender: Any, request: Any, **_: object) -> None:
 @signals.task_unknown.connect
 @signals.task_rejected.connect
 def _on_refusal(message: Any, **_: object) -> None:
-    """The worker does not know the task or cannot read it, so it tries the contexts of those it does know."""
+    """The task is unknown or unreadable, and so is its context. Try the context of every streaming task."""
     if task_id := (message.headers or {}).get("id"):
         for task in {each.stream_context(): each for each in list(streaming_tasks.values())}.values():
             fail_if_pending(task, task_id)
-    with suppress(Exception):  # the body may be what is wrong with it
+    with suppress(Exception):  # the message's body may be impossible to decode
         fail_later_steps(message.decode()[2])

@@ -29,7 +29,7 @@ class TimeLimits:
         self._task = task
         self._producer, self._on_limit = producer, producer.call_stop_callbacks
         self._generator: Generator[Any, None, Any] | None = None
-        self._handlers: dict[int, tuple[_Handler, _Handler]] = {}  # theirs and ours
+        self._handlers: dict[int, tuple[_Handler, _Handler]] = {}  # by signal: the old handler, and ours
         self._timer: threading.Timer | None = None
 
     def __enter__(self) -> Self:
@@ -37,7 +37,7 @@ class TimeLimits:
         if request.is_eager:
             return self
         if not runtime.current().parallel:
-            # The gevent pool raises its one limit from a timer. This one started later, so it comes after.
+            # The gevent pool has one limit, raised by a timer. Ours starts later, so it fires just after.
             if limit := (request.timelimit or [None])[0] or self._task.time_limit:
                 self._timer = threading.Timer(limit, self._on_limit)
                 self._timer.daemon = True
@@ -80,8 +80,8 @@ class TimeLimits:
                         error, self._pending = self._pending, None
                         self._on_limit()
                         chunk = generator.throw(error)
-                    # A `finally` may yield after `retry` has let go of the stream.
-                    if not producer.life.end or producer.interrupted:
+                    # A `finally` may yield after `retry` has released the stream. Drop that chunk.
+                    if not producer.state.end or producer.interrupted:
                         yield chunk
             except StopIteration as end:
                 self.result = end.value

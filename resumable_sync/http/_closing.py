@@ -1,4 +1,4 @@
-"""Whether a text ends as its protocol's answers do when they have succeeded. No I/O."""
+"""Checks that a text ends with the events that mark success in its protocol. No I/O."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from ._formats import parse_sse
 
-Parts = Iterator[dict[str, Any]]  # the last event's data first
+Parts = Iterator[dict[str, Any]]  # each event's data, from the last event backwards
 
 _LAST_EVENTS = 50  # enough to get past the usage, pings and ends of parts that follow the deciding event
 _AFTER_AI_SDK_ERROR = ("[DONE]", "finish", "finish-step", "text-end", "reasoning-end", "message-metadata")
@@ -42,7 +42,7 @@ def _ai_sdk(parts: Parts) -> bool:
 
 
 def _openai(parts: Parts) -> bool:
-    """Chat Completions or Responses. An SDK takes `[DONE]` off, so a `finish_reason` closes too."""
+    """Chat Completions or Responses. SDKs strip `[DONE]`, so a `finish_reason` also counts as the end."""
     is_closed = False
     for part in parts:
         kind, choices = str(part["type"]), _objects(part.get("choices"))

@@ -78,7 +78,7 @@ class End(NamedTuple):
 
 
 class Encoder:
-    """`life` and an offset make a cursor. Methods that return None ask for the response to be aborted.
+    """A text id and an offset make a cursor. A method that returns None has the response aborted.
 
     An event's id comes last. Some parsers resume from an id as soon as they have read it, and would skip
     data that a cut connection had not delivered.
@@ -89,7 +89,7 @@ class Encoder:
     event_source = True  # the client reconnects by itself, and understands `reset`
     countable = False  # the client can count the stream's text, for ?resumeAt=
     has_lines = True  # it can start at any line
-    names_its_text = False  # the body has no room for the life and the ending, so headers carry them
+    names_its_text = False  # the body has no room for the text id and the ending, so headers carry them
     missing_is_error = True  # else an unknown or expired id is 204: nothing to resume
     can_start_over = True  # the client can be told that the text was replaced, and then begins again
 
@@ -106,29 +106,29 @@ class Encoder:
         """Whether a new encoder could go on from what this one has sent."""
         return True
 
-    def chunks(self, chunks: list[str], life: str, end: int) -> str:
+    def chunks(self, chunks: list[str], text_id: str, end: int) -> str:
         """`end` is the offset after the last chunk."""
         offset, data, events = end - len("".join(chunks)), self._data, []
         for chunk in chunks:
             offset += len(chunk)
-            events.append(f"data: {data(chunk)}\nid: {life}.{offset}\n\n")
+            events.append(f"data: {data(chunk)}\nid: {text_id}.{offset}\n\n")
         return "".join(events)
 
-    def rendered(self, text: str, life: str, start: int, end: int) -> str:
+    def rendered(self, text: str, text_id: str, start: int, end: int) -> str:
         """`text` stands for the chunk between these offsets."""
-        return self.chunks([text], life, end)
+        return self.chunks([text], text_id, end)
 
-    def end(self, end: End, life: str, offset: int) -> str | None:
+    def end(self, end: End, text_id: str, offset: int) -> str | None:
         data: dict[str, object] = {"state": end.state}
         if end.message is not None:
             data["message"] = end.message
         if end.unsaved:
             data["saved"] = False
         mark = f".{end.state}{END_MARK}" if end.state in PROVISIONAL else END_MARK
-        return f"event: end\ndata: {json.dumps(data)}\nid: {life}.{offset}{mark}\n\n"
+        return f"event: end\ndata: {json.dumps(data)}\nid: {text_id}.{offset}{mark}\n\n"
 
-    def reset(self, life: str) -> str:
-        return f"event: reset\ndata: {{}}\nid: {life}.0\n\n"
+    def reset(self, text_id: str) -> str:
+        return f"event: reset\ndata: {{}}\nid: {text_id}.0\n\n"
 
     def broken(self, reason: str) -> str | None:
         """The response cannot go on, though the stream has not ended."""
@@ -160,7 +160,7 @@ class FramedEncoder(Encoder):
     def held_back(self) -> int:
         return sum(map(len, self._held)) + len(self._edge)
 
-    def chunks(self, chunks: list[str], life: str, end: int) -> str:
+    def chunks(self, chunks: list[str], text_id: str, end: int) -> str:
         new = "".join(chunks)
         if end == len(new):
             new = new.removeprefix("\ufeff")  # allowed only at the very start, where our comment now stands
@@ -175,48 +175,48 @@ class FramedEncoder(Encoder):
             if held:
                 event = "".join([*held, event])
                 held.clear()
-            out.append(self._event(event, life, offset))
+            out.append(self._event(event, text_id, offset))
         if len(rest) > 2:
             held.append(rest[:-2])
         self._edge = rest[-2:]
         return "".join(out)
 
-    def rendered(self, text: str, life: str, start: int, end: int) -> str:
-        self._base = self._base or f"{life}.{start}"
+    def rendered(self, text: str, text_id: str, start: int, end: int) -> str:
+        self._base = self._base or f"{text_id}.{start}"
         events = self.chunks([text], "", -1)
         if self._held or self._edge.strip():
             return events
         before, last_id, after = events.rpartition(f"\nid: {self._base}{EVENTS_MARK}{self._counted}\n\n")
         self._base, self._counted, self._client_has = "", 0, 0
-        return f"{before}\nid: {life}.{end}\n\n{after}" if last_id else events
+        return f"{before}\nid: {text_id}.{end}\n\n{after}" if last_id else events
 
-    def end(self, end: End, life: str, offset: int) -> str | None:
-        return f"{self._last_event(end.state, life, offset)}{super().end(end, life, offset)}"
+    def end(self, end: End, text_id: str, offset: int) -> str | None:
+        return f"{self._last_event(end.state, text_id, offset)}{super().end(end, text_id, offset)}"
 
-    def _event(self, text: str, life: str, offset: int) -> str:
+    def _event(self, text: str, text_id: str, offset: int) -> str:
         if text.startswith(("data:", "event:")) and "\nid" not in text and "\r" not in text:
-            return self._with_id(text, life, offset)
+            return self._with_id(text, text_id, offset)
         # A client that was cut off after an id of the source's would send that one back.
         lines = [line for line in _LINE_END.split(text) if line and line.partition(":")[0] != "id"]
         if any(line.partition(":")[0] in ("data", "event") for line in lines):
-            return self._with_id("\n".join(lines), life, offset)
+            return self._with_id("\n".join(lines), text_id, offset)
         # Such as a comment, which like our heartbeat goes without its blank line.
         return "".join(f"{line}\n" for line in lines)
 
-    def _with_id(self, event: str, life: str, offset: int) -> str:
-        """A rendered event comes with no `life`."""
+    def _with_id(self, event: str, text_id: str, offset: int) -> str:
+        """A rendered event comes with an empty `text_id`."""
         if not self.has_ids:
             return f"{event}\n\n"
-        if life:
-            return f"{event}\nid: {life}.{offset}\n\n"
+        if text_id:
+            return f"{event}\nid: {text_id}.{offset}\n\n"
         self._counted += 1
         is_new = self._counted > self._client_has
         return f"{event}\nid: {self._base}{EVENTS_MARK}{self._counted}\n\n" if is_new else ""
 
-    def _last_event(self, state: StreamState, life: str, offset: int) -> str:
+    def _last_event(self, state: StreamState, text_id: str, offset: int) -> str:
         """A finished source may leave out its last blank line. Half an event of any other is dropped."""
         rest = "".join([*self._held, self._edge]).removesuffix("\n")
-        return self._event(rest, life, offset) if state is StreamState.DONE else ""
+        return self._event(rest, text_id, offset) if state is StreamState.DONE else ""
 
 
 class RawEncoder(Encoder):
@@ -225,10 +225,10 @@ class RawEncoder(Encoder):
     event_source = False
     countable = names_its_text = True
 
-    def chunks(self, chunks: list[str], life: str, end: int) -> str:
+    def chunks(self, chunks: list[str], text_id: str, end: int) -> str:
         return "".join(chunks)
 
-    def end(self, end: End, life: str, offset: int) -> str | None:
+    def end(self, end: End, text_id: str, offset: int) -> str | None:
         return "" if end.state is StreamState.DONE else None
 
     def broken(self, reason: str) -> None:

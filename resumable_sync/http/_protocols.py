@@ -1,4 +1,4 @@
-"""The formats that other people's clients read, and the names of all formats. No I/O."""
+"""The formats that third-party clients read, and the names of all formats. No I/O."""
 
 import json
 from typing import Any, ClassVar, Literal
@@ -11,13 +11,13 @@ Format = Literal["events", "json", "framed", "ai-sdk", "openai", "anthropic", "g
 
 
 class _Protocol(FramedEncoder):
-    """Has no `end` event. Its clients take a plain close for success, so a bad ending is its own error."""
+    """Has no `end` event. Clients treat a close as success, so a bad ending is sent as an error event."""
 
     event_source = can_start_over = False
 
-    def end(self, end: End, life: str, offset: int) -> str:
+    def end(self, end: End, text_id: str, offset: int) -> str:
         if end.state is StreamState.DONE:
-            return self._last_event(end.state, life, offset)
+            return self._last_event(end.state, text_id, offset)
         return self.broken(end.state) if end.message is None else self._error(end.state, end.message)
 
     def broken(self, reason: str) -> str:
@@ -42,12 +42,12 @@ class _Anthropic(_Protocol):
 
 
 class _Gemini(_Protocol):
-    """Its SDKs take any line but `data: ` and a blank one for an error."""
+    """Gemini's SDKs treat a line as an error unless it is blank or starts with `data: `."""
 
     heartbeat = "\n"
     has_ids = False
 
-    def _event(self, text: str, life: str, offset: int) -> str:
+    def _event(self, text: str, text_id: str, offset: int) -> str:
         if text.lstrip().startswith("{"):  # Gemini's own error has no `data: `
             return sse("".join(line.strip() for line in text.split("\n")))
         return "".join(sse(each.data) for each in parse_sse(f"{text}\n\n"))
@@ -59,8 +59,9 @@ class _Gemini(_Protocol):
 class _AgUi(_Protocol):
     """TanStack's client gives an id to the next event's data, and skips an event whose id it has seen.
 
-    So it comes back with the position before its last event. That event is sent again, and the client knows
-    it by this position, which stands in front of a response's first event. Other parsers take the later id.
+    So it reconnects with the position before its last event, and that event is sent again. A response puts
+    its start position as an id before its first event, so that the client skips the repeat. Other parsers
+    use the id that follows the event.
     """
 
     def __init__(self, start: str) -> None:
@@ -70,15 +71,15 @@ class _AgUi(_Protocol):
 
     @property
     def can_be_resumed(self) -> bool:
-        return not self._has_failed  # or the next response would add a second error
+        return not self._has_failed  # after RUN_ERROR, a resumed response would add a second error
 
-    def _event(self, text: str, life: str, offset: int) -> str:
-        event = super()._event(text, life, offset)
-        if not event.endswith("\n\n"):  # a comment
+    def _event(self, text: str, text_id: str, offset: int) -> str:
+        event = super()._event(text, text_id, offset)
+        if not event.endswith("\n\n"):  # this is an SSE comment, not an event
             return event
         kind = _type_of(event) if "RUN_" in event else None
         first_id, self._first_id, self._has_failed = self._first_id, "", kind == "RUN_ERROR"
-        # That client throws if a response has nothing new, so it must not skip a run's last event.
+        # TanStack's client throws if a response has nothing new, so it must not skip a run's last event.
         is_last = self._has_failed or (kind == "RUN_FINISHED" and '"tool_calls"' not in event)
         return event if is_last else first_id + event
 
@@ -95,19 +96,19 @@ class _AiSdk(_Protocol):
         super().__init__(start)
         self._has_begun = position_of(0, start.partition(EVENTS_MARK)[0]).past_start
 
-    def _event(self, text: str, life: str, offset: int) -> str:
-        event = super()._event(text, life, offset)
+    def _event(self, text: str, text_id: str, offset: int) -> str:
+        event = super()._event(text, text_id, offset)
         if self._has_begun or (kind := _type_of(event)) is None:
             return event
         self._has_begun = True
-        # Only at a `start` part does a client that resumes clear the message that it has.
-        # After a tool's approval, the stream goes on with that message, which must stay.
+        # A resuming client clears its partial message only at a `start` part, so add one if it is missing.
+        # After a tool's approval, the stream continues that message, so it must not be cleared.
         goes_on = str(kind).startswith("tool-output-")
         return event if kind == "start" or goes_on else sse({"type": "start"}) + event
 
     def _error(self, code: str, message: str) -> str:
         if code == StreamState.CANCELLED:
-            # The client ignores `abort`, and versions 6 and 7 share no other word for a stop. A data part
+            # The client ignores `abort`, and versions 6 and 7 share no other event for a stop. A data part
             # stays in the message, where the app's `sendAutomaticallyWhen` can look for it.
             return sse({"type": "data-stopped", "data": {}}) + sse({"type": "abort"}) + sse("[DONE]")
         return sse({"type": "error", "errorText": message}) + sse("[DONE]")

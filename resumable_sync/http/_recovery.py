@@ -6,7 +6,7 @@ from typing import Protocol
 
 from .._engine import Engine
 from .._errors import BackendUnavailable, LimitExceeded
-from .._following.follower import Follower
+from .._following.reader import Follower
 from .._producing.forms import Source, StreamOptions
 from .._redis.keys import Keys
 from .._request.surroundings import Surroundings
@@ -59,7 +59,7 @@ class Recovery:
 
     def at_end(self, follower: Follower, *, lost: bool) -> bool:
         """As `at_start`. Whether this call or another has taken the stream on, the next look will tell."""
-        place = follower.state.life, follower.state.offset
+        place = follower.state.text_id, follower.state.offset
         if not self._surroundings or place == self._tried_at:
             return False
         self._tried_at = place

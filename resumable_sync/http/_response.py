@@ -17,9 +17,9 @@ from wsgiref.util import is_hop_by_hop
 
 from .._context import ResumableStreamContext, engine_of
 from .._engine import Engine
-from .._errors import BackendUnavailable, LimitExceeded, StreamExpired, StreamNotFound, StreamRestarted
-from .._following.follower import Follower
+from .._errors import BackendUnavailable, LimitExceeded, ResumableStreamError, StreamNotFound, StreamRestarted
 from .._following.positions import Position, last_lines_of
+from .._following.reader import Follower
 from .._options import Seconds, StreamId, blocking_function, checked_id, seconds
 from .._process import servers, shutdown
 from .._process.monitor import logger
@@ -28,8 +28,10 @@ from .._redis.keys import Keys
 from .._request.surroundings import keep_session, running_view
 from .._states import Phase, StreamState
 from . import _held
-from ._body import POLL_MILLISECONDS, Body, Settings
+from ._body import Body, Settings
 from ._formats import End, come_back, mark
+from ._outcomes import Action, Client, decide
+from ._output import POLL_MILLISECONDS
 from ._protocols import ENCODERS, Format, format_name
 from ._recovery import Recover, Recovering, Recovery, checked_recover
 from ._request import Start, asks_to_poll, parameters_of, start_of
@@ -136,10 +138,12 @@ class Exchange:
         accepts_events = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
         # `resumableFetch` first asks where to read, and then reads there.
         self.resumable = self._parameters["resumable"] if self._encoder.heartbeat else ""
-        self._marks = self.resumable == "1" and self.method == "GET"
-        self._starts_over = self._encoder.event_source and not self._marks
-        self.reconnects = self._marks or (
-            self._encoder.event_source and self.method == "GET" and accepts_events and not self.resumable
+        marks = self.resumable == "1" and self.method == "GET"
+        is_event_source = self._encoder.event_source and self.method == "GET" and accepts_events
+        self.client = Client(
+            reconnects=marks or (is_event_source and not self.resumable),
+            starts_over=self._encoder.event_source and not marks,
+            marks=marks,
         )
         self._location = ""
 
@@ -176,17 +180,17 @@ class Exchange:
 
     def not_found(self, keys: Keys, start: Start) -> StreamResponse:
         """A client that was following the stream is told what a held response would have told it."""
-        if self.reconnects and self.engine.store.client.just_back:
+        if self.client.reconnects and self.engine.store.client.just_back:
             return self.unavailable(start)
-        if self.reconnects and start.position.life and not start.after_end:
+        if self.client.reconnects and start.position.text_id and not start.after_end:
             try:
                 phase = self.engine.store.missed(keys, self.engine.services.options.lease / 2)
             except BackendUnavailable:
                 phase = Phase.UNREACHABLE
             if phase is Phase.DELETED:
                 encoder, position = self._encoder(start.position.cursor), start.position
-                text = encoder.end(End(StreamState.CANCELLED), start.position.life, position.offset)
-                last_line = mark("end") if self._marks else ""
+                text = encoder.end(End(StreamState.CANCELLED), start.position.text_id, position.offset)
+                last_line = mark("end") if self.client.marks else ""
                 return self._streaming([f"{self._description(start)}{text}{last_line}".encode()])
             if phase is not Phase.UNKNOWN:
                 return self.unavailable(start)
@@ -202,7 +206,9 @@ class Exchange:
             poll = asks_to_poll(self._parameters)
         except ValueError as error:
             return _plain(400, str(error))
-        if self.reconnects and start.from_event:  # before any wait, during which a crowd would be counted
+        if (
+            self.client.reconnects and start.from_event
+        ):  # before any wait, during which a crowd would be counted
             self._uncount()
         if self.method == "OPTIONS":
             return _plain(204)
@@ -219,16 +225,24 @@ class Exchange:
         keys = self.engine.keys(stream_id)
         try:
             return self._stream(keys, start, poll)
-        except StreamNotFound:
-            return self._streaming([]) if starts and self.method == "HEAD" else self.not_found(keys, start)
-        except StreamExpired:
-            return self.expired(keys, start)
-        except StreamRestarted:
-            return _plain(409, "The stream's text was replaced; start again from the beginning.")
-        except (BackendUnavailable, LimitExceeded) as error:
-            level = logging.WARNING if isinstance(error, LimitExceeded) else logging.INFO
-            logger.log(level, "Refused a request: %s", error)
-            return self.unavailable(start)
+        except ResumableStreamError as error:
+            if isinstance(error, StreamNotFound) and starts and self.method == "HEAD":
+                return self._streaming([])
+            return self._refusal(error, keys, start)
+
+    def _refusal(self, error: ResumableStreamError, keys: Keys, start: Start) -> StreamResponse:
+        match decide(error, self.client, has_begun=False):
+            case Action.NOT_FOUND:
+                return self.not_found(keys, start)
+            case Action.EXPIRED:
+                return self.expired(keys, start)
+            case Action.RESTARTED | Action.START_OVER:  # where it could start over, it has done so
+                return _plain(409, "The stream's text was replaced; start again from the beginning.")
+            case Action.UNAVAILABLE | Action.COME_BACK:
+                level = logging.WARNING if isinstance(error, LimitExceeded) else logging.INFO
+                logger.log(level, "Refused a request: %s", error)
+                return self.unavailable(start)
+        raise error
 
     def _stream(self, keys: Keys, start: Start, poll: bool) -> StreamResponse:
         limit = self._limit(poll)
@@ -246,10 +260,9 @@ class Exchange:
             self._encoder,
             arguments.heartbeat,
             arguments.render,
-            self.reconnects,
+            self.client,
             recovery,
             last_event_id,
-            self._marks,
         )
         body = Body(
             follower,
@@ -261,7 +274,12 @@ class Exchange:
         if start.after_end and not (reset or phase.live or body.has_news(start.told)):
             body.close()
             return _plain(204)
-        if phase is Phase.LOST and self.reconnects and self.uses_redis and self.engine.store.client.just_back:
+        if (
+            phase is Phase.LOST
+            and self.client.reconnects
+            and self.uses_redis
+            and self.engine.store.client.just_back
+        ):
             body.close()
             return self.unavailable(start)
         if self.resumable == "start" and (self._location or self.method == "GET"):
@@ -271,11 +289,11 @@ class Exchange:
                 [f": resumable {cursor} {quote(self._location, safe=string.punctuation)}\n".encode()]
             )
         page = follower.page
-        can_start_over = self._encoder.can_start_over and not self._marks
+        can_start_over = self._encoder.can_start_over and not self.client.marks
         may_be_replaced = page and (page.replaying or (recovery and phase is Phase.LOST))
         if page and may_be_replaced and not (can_start_over or start.position.past_start or start.events):
             body.wait_for_replay(page.length)
-        time_limit = servers.time_for_response(self._environ, reconnects=self.reconnects)
+        time_limit = servers.time_for_response(self._environ, reconnects=self.client.reconnects)
         if view := running_view():  # a server counts from the start of the request
             time_limit -= time.monotonic() - view.began
         if poll or not _held.hold(body, limit, time_limit, self.engine.services):
@@ -289,7 +307,7 @@ class Exchange:
 
     def _limit(self, poll: bool) -> float:
         """This response gives way if the process holds that many others."""
-        if not self.reconnects:
+        if not self.client.reconnects:
             return math.inf
         limit = 0 if poll else self.engine.services.options.max_held_responses
         return servers.room_for_responses(self._environ) if limit is None else limit
@@ -298,7 +316,7 @@ class Exchange:
         try:
             return self._open(keys, start, poll), False
         except StreamRestarted:
-            if not (start.from_event and self._starts_over):
+            if not (start.from_event and self.client.starts_over):
                 raise
             return self.follow(keys, Position(), poll=poll), True
 
@@ -327,7 +345,7 @@ class Exchange:
         follower = self.follow(keys, position, last_lines, poll=poll)
         # The client has part of the next chunk, which another attempt may have yielded differently.
         page = follower.page if start.events and position == start.position else None
-        if page and not page.continues(position.life, position.offset + 1, 0):
+        if page and not page.continues(position.text_id, position.offset + 1, 0):
             follower.close()
             raise StreamRestarted(keys.stream_id)
         return follower
@@ -350,14 +368,14 @@ class Exchange:
     def _missing(self, start: Start, status: int, text: str) -> StreamResponse:
         return (
             _plain(status, text)
-            if (self._encoder.missing_is_error or self._marks) and not start.after_end
+            if (self._encoder.missing_is_error or self.client.marks) and not start.after_end
             else _plain(204)
         )
 
     def unavailable(self, start: Start) -> StreamResponse:
         if start.after_end:
             return _plain(204)
-        if self.reconnects:  # an EventSource gives up for good on any error
+        if self.client.reconnects:  # an EventSource gives up for good on any error
             self._uncount()
             wait = POLL_MILLISECONDS if shutdown.stopping() else 1000
             return self._streaming([come_back(wait, start.last_event_id).encode()])
@@ -369,7 +387,7 @@ class Exchange:
 def _text_headers(follower: Follower) -> dict[str, str]:
     page = follower.page
     headers = {
-        "Stream-Text-Id": follower.state.life,
+        "Stream-Text-Id": follower.state.text_id,
         "Stream-State": str(page.phase.state if page else "running"),
     }
     if page and not page.phase.live:

@@ -19,7 +19,7 @@ from resumable_sync import (
     StreamInterrupted,
     current_stream,
 )
-from resumable_sync._producing import saves
+from resumable_sync._producing import on_end as saves
 
 STOPS = {
     "cancel": ("cancelled", lambda here, there: there.cancel("s")),

@@ -4,7 +4,6 @@ import contextvars
 import gc
 import re
 import threading
-import time
 import uuid
 from collections.abc import Generator
 
@@ -204,23 +203,6 @@ def test_a_uuid_is_its_text_and_a_str_subclass_is_plain_text(here, there):
     stream_id = uuid.uuid4()
     [chunk] = here.resumable_stream(stream_id, [Word("hello")])
     assert [f"{chunk}"] == list(there.resume_existing_stream(str(stream_id))) == ["hello"]
-
-
-def test_a_reader_that_looks_for_text_by_itself_is_woken_again_after_a_pause_and_at_the_end(
-    connect, monkeypatch
-):
-    looks = iter([0.001, 600])
-    reader = connect().resumable_stream("s", source := Feeder("a"))
-    monkeypatch.setattr(reader._follower._pacer, "next_look", lambda: time.monotonic() + next(looks))
-    assert next(reader) == "a"
-    feed = reader._follower.state.feed
-    feed.awaited = False
-    rest = background(list, reader)
-    wait_until(lambda: feed.awaited)
-    source.send("b")
-    wait_until(lambda: reader._follower.state.offset == 2)
-    source.end()
-    assert rest.result(10) == ["b"]
 
 
 def test_a_snapshot_says_cancelled_only_once_its_text_is_final(connect, proxy):

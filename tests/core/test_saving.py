@@ -159,6 +159,7 @@ def test_a_stream_that_cancelled_itself_cannot_be_taken_over_during_its_save(con
     save.told.get(timeout=10)
     with pytest.raises(StreamCancelled):
         connect().writer("s", restart=True)
+    save.may_return.set()
 
 
 def test_close_waits_while_saves_finish_and_logs_each_one_that_it_cuts(connect, save, caplog):

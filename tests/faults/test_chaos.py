@@ -67,12 +67,12 @@ def a_producer_that_goes_on_after_a_takeover(rig):
 # a case that needs the safeguard, and the problem that the checker must then find.
 BROKEN_BUILDS = {
     "never replaces": (
-        [("_producing/drain.py", "if outcome.replaces:", "if False:")],
+        [("_producing/attempt.py", "if outcome.replaces:", "if False:")],
         a_recovery_that_differs,
         "two attempts",
     ),
     "every save counts": (
-        [("_producing/ending.py", "ending)) else None", "ending)) else ending.state")],
+        [("_producing/on_end.py", "ending)) else None", "ending)) else ending.state")],
         a_save_that_fails,
         "not saved",
     ),

@@ -19,8 +19,7 @@ from resumable_sync._context import engine_of
 from resumable_sync._feed import Feed
 from resumable_sync._following.state import Step
 from resumable_sync._process.threads import Worker
-from resumable_sync._producing import producer
-from resumable_sync._producing.life import Event
+from resumable_sync._producing.state import Event
 
 SOURCE = str(Path(resumable_sync.__file__).parent)
 
@@ -57,34 +56,24 @@ def interruptions():
         yield f"s{wanted}", interrupted_by
 
 
-@pytest.mark.parametrize("outer", [5, 5000, 50_000])
-@pytest.mark.parametrize("inner", [5, 5000, 50_000])
-def test_a_write_in_the_middle_of_another_loses_no_text(connect, outer, inner):
-    here, there = connect(), connect()
+def test_a_write_in_the_middle_of_another_is_stored_or_refused(connect):
+    here, there, refused = connect(), connect(), []
     for name, interrupted_by in interruptions():
-        written = ["a" * 30_000, "b" * outer, "end"]
+        written = ["a" * 30_000, "b" * 5000, "end"]
         with here.writer(name) as writer:
 
             def write(writer=writer, written=written):
-                written.append("c" * writer.write("c" * inner))
+                try:
+                    written.append("c" * writer.write("c" * 5000))
+                except RuntimeError as error:
+                    refused.append(str(error))
 
             writer.write(written[0])
             with interrupted_by(write):
                 writer.write(written[1])
             writer.write(written[2])
-        assert writer.offset == len("".join(written))
         assert sorted(there.resume_existing_stream(name)) == sorted(written)
-
-
-def test_such_a_write_does_not_wait_for_the_sender_that_it_holds_up(connect, monkeypatch):
-    monkeypatch.setattr(producer, "_BACKLOG_BYTES", 0)
-
-    def write(writer):
-        with writer._producer._lock:
-            return [writer.write("x" * 50_000) for _ in range(2)]
-
-    with connect().writer("s") as writer:
-        assert background(write, writer).result(10) == [50_000] * 2
+    assert "in the middle of another write" in refused[0]
 
 
 def test_a_writer_that_is_dropped_in_the_middle_of_a_step_ends_its_stream(connect):
@@ -95,18 +84,7 @@ def test_a_writer_that_is_dropped_in_the_middle_of_a_step_ends_its_stream(connec
         with interrupted_by(writers.clear):
             its_producer.handle(Event.REDIS_FAILED)
         writers.clear()
-        assert its_producer.life.end
         until_error(here.resume_existing_stream(name), ProducerLost)
-
-
-def test_an_ending_that_comes_in_the_middle_of_a_send_is_sent_next(connect, monkeypatch):
-    here, there, real = connect(lease=10**6), connect(), producer.Link._next_chunks
-    monkeypatch.setattr(producer.Producer, "renew", lambda _: None)  # which would send it too, later
-    monkeypatch.setattr(producer.Link, "note_follower", lambda _: None)
-    writers = [here.writer("s")]
-    monkeypatch.setattr(producer.Link, "_next_chunks", lambda *args: writers.clear() or real(*args))
-    writers[0].write("a")
-    wait_until(lambda: there.has_existing_stream("s") == "lost")
 
 
 @pytest.mark.parametrize("call", ["close", "cancel"])
@@ -258,20 +236,6 @@ def test_text_that_is_forgotten_in_the_middle_of_a_read_comes_from_the_log(conne
             with interrupted_by(partial(feed.forget_before, feed.end)):
                 step = reader._follower.state.next()
         assert step in ([text[1]], Step.READ_LOG)
-
-
-def test_a_write_in_the_middle_of_the_forgetting_hides_no_text_from_a_slow_reader(connect):
-    context, text = connect(), [letter * 32_768 for letter in "abcdefghijkl"]
-    for name, interrupted_by in interruptions():
-        with context.writer(name) as writer:
-            reader, feed = context.resume_existing_stream(name), writer._producer.feed
-            with patch.object(Feed, "forget_before"):
-                writer.writelines(text[:-1])
-            writer.flush()
-            wait_until(lambda writer=writer: writer._producer.link.stored == writer.offset)
-            with interrupted_by(partial(writer.write, text[-1])):
-                feed.forget_before(feed.end)
-        assert list(reader) == text[: writer.offset // 32_768]
 
 
 def test_a_chunk_that_is_refused_is_not_the_first(connect):

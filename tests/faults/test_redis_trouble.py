@@ -23,10 +23,9 @@ from resumable_sync import (
     StreamSuperseded,
 )
 from resumable_sync._following.feeds import Feeds
-from resumable_sync._following.remote import RemoteFeed
-from resumable_sync._following.watchdog import Watchdog
+from resumable_sync._following.remote import RemoteFeed, Watchdog
 from resumable_sync._process.threads import ThreadGroup
-from resumable_sync._producing import withdrawals
+from resumable_sync._producing import outbox
 from resumable_sync._producing.outbox import Outbox
 from resumable_sync._redis.store import Store
 from resumable_sync.http import respond
@@ -318,7 +317,7 @@ def test_a_start_that_is_interrupted_frees_its_id_without_waiting_for_a_retry(co
         real(*args)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(withdrawals, "_RETRY_INTERVAL", 60)
+    monkeypatch.setattr(outbox, "_RETRY_INTERVAL", 60)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Store, "claim", claim)
         context.start("s", never)

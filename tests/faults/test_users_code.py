@@ -1,7 +1,6 @@
 """Log handlers and callbacks that block must hold up no stream."""
 
 import asyncio
-import io
 import logging
 import threading
 
@@ -98,14 +97,29 @@ def test_an_on_stop_that_hangs_holds_up_no_stream_and_no_other_callback(connect,
     assert background(list, context.resumable_stream("t", ["b"])).result(10) == ["b"]
 
 
-def test_no_handlers_lock_holds_up_the_threads_that_talk_to_redis(connect, proxy, add_handler):
+def test_a_writer_as_a_handler_cannot_deadlock_with_a_client_that_logs(connect, proxy, add_handler):
     class Provider(redis.CredentialProvider):
         def get_credentials(self):
-            logging.getLogger("a.cloud.sdk").warning("signing in")
+            logging.getLogger("a.cloud.sdk").warning("signing in")  # on the sender's thread
             return "default", "any"
 
-    add_handler(handler := logging.StreamHandler(output := io.StringIO()))
-    context = connect(redis.Redis("127.0.0.1", proxy.port, credential_provider=Provider()))
-    with handler.lock:  # as a job holds it while its write waits for Redis
-        assert background(lambda: list(context.resumable_stream("s", ["a"]))).result(10) == ["a"]
-    wait_until(lambda: "signing in" in output.getvalue())
+    context = connect(redis.Redis("127.0.0.1", proxy.port, credential_provider=Provider()), lease=4)
+    with context.writer("log") as writer:
+        add_handler(handler := logging.StreamHandler(writer))
+
+        def job():
+            with handler.lock:  # as `emit` holds it
+                proxy.cut()
+                proxy.mend()
+                writer.write("x" * 2_000_000)
+                writer.write("y")
+
+        background(job).result(30)
+        wait_until(lambda: writer.offset > 2_000_001)
+        logging.getLogger().removeHandler(handler)
+    assert "xysigning in" in "".join(connect().resume_existing_stream("log"))
+
+
+def test_the_standard_librarys_logger_is_left_alone(connect):
+    list(connect().resumable_stream("s", ["a"]))
+    assert not hasattr(logging.Logger.handle, "__wrapped__")

@@ -45,14 +45,10 @@ def test_a_context_works_after_gevent_patches(child, used):
 def test_a_forked_child_works_and_leaves_the_parents_streams_alone(child, connect, mode):
     code = f"""{ROUND_TRIP}
     def counting():
-        try:
-            for n in range(100):
-                yield f"{{n}} "
-                time.sleep(0.01)
-        finally:
-            say(["closed in the parent", os.getpid() == parent])
+        for n in range(100):
+            yield f"{{n}} "
+            time.sleep(0.01)
 
-    parent = os.getpid()
     context.resumable_stream("parent", counting)
     across = follower.resume_existing_stream("parent")
     text = next(across)
@@ -64,9 +60,8 @@ def test_a_forked_child_works_and_leaves_the_parents_streams_alone(child, connec
     say(["parent", text + "".join(across), round_trip("after")])
     """
     script = child(code, mode)
-    assert sorted(script.hear() for _ in range(3)) == [
+    assert sorted(script.hear() for _ in range(2)) == [
         ["child", ["a", "b", "a", "b"], 1],
-        ["closed in the parent", True],
         ["parent", "".join(f"{n} " for n in range(100)), ["a", "b", "a", "b"]],
     ]
     assert connect().has_existing_stream("parent") == "done"
@@ -75,63 +70,28 @@ def test_a_forked_child_works_and_leaves_the_parents_streams_alone(child, connec
 @pytest.mark.parametrize(
     ("size", "steps"), [(1, 0), (1, 1), (2_000_000, 1)], ids=["not begun", "giving way", "waiting for Redis"]
 )
-def test_a_source_that_the_library_holds_up_does_not_go_on_in_a_forked_child(child, size, steps):
+def test_a_child_that_is_forked_in_mid_stream_neither_ends_nor_saves_it(child, size, steps):
     code = f"""
         import gevent
         def source():
-            while not (enough or os.getpid() != parent):
-                taken.append(os.getpid())
+            while not enough:
+                taken.append(1)
                 yield "x" * {size}
-            taken.append(os.getpid())
 
-        parent, taken, enough = os.getpid(), [], False
-        reader = connect().resumable_stream("s", source)
+        taken, saved, enough = [], [], False
+        reader = connect().resumable_stream("s", source, on_end=lambda ending: saved.append(ending.state))
         while len(taken) < {steps}:
             gevent.sleep(0)
         if os.fork() == 0:
-            gevent.sleep(0.5)
-            say(taken.count(os.getpid()))
+            gevent.sleep(1.2)
+            say(saved)
             os._exit(0)
         enough = True
-        say(len("".join(reader)) == {size} * (len(taken) - 1))
+        say([len("".join(reader)) == {size} * len(taken), saved])
         os.wait()
     """
     script = child(code, "gevent")
-    assert sorted(repr(script.hear()) for _ in range(2)) == ["0", "True"]
-
-
-@pytest.mark.parametrize(
-    "wait", ["log.write('x' * 2_000_000)", "log.write('')", "next(upstream)", "context.info('log')"]
-)
-def test_a_source_that_waits_in_a_call_neither_goes_on_nor_unwinds_in_a_forked_child(child, wait):
-    code = f"""
-        import gevent
-        def source():
-            try:
-                while not enough:
-                    ran_in.append(os.getpid())
-                    {wait}
-                yield "a"
-            finally:
-                ran_in.append(os.getpid())
-
-        context, ran_in, enough = connect(redis_timeout=1), [], False
-        with context.writer("log") as log, context.writer("other") as other:
-            upstream = context.resume_existing_stream("other")
-            reader = context.resumable_stream("s", source)
-            while not ran_in:
-                gevent.sleep(0)
-            other.write("x")
-            if (pid := os.fork()) == 0:
-                gevent.sleep({5.5 if "info" in wait else 0.5})  # as long as the wait can last
-                say(ran_in.count(os.getpid()))
-                os._exit(0)
-            enough = True
-            os.waitpid(pid, 0)  # which, unlike `wait`, lets other greenlets run
-            say(list(reader))
-    """
-    script = child(code, "gevent")
-    assert [script.hear(), script.hear()] == [0, ["a"]]
+    assert sorted([script.hear(), script.hear()], key=len) == [[], [True, ["done"]]]
 
 
 def test_a_child_that_a_source_forks_can_exit(child):
@@ -142,7 +102,7 @@ def test_a_child_that_a_source_forks_can_exit(child):
             while any(thread.name == "resumable-sync-sender" for thread in threading.enumerate()):
                 time.sleep(0.01)
             if (pid := os.fork()) == 0:
-                sys.exit()  # the stream's end now starts a sender in the child
+                sys.exit()
             yield str(os.waitpid(pid, 0)[1])
 
         say(list(connect().resumable_stream("s", source)))

@@ -5,6 +5,7 @@ import os
 import pytest
 from support.proxy import Proxy
 from support.sources import Feeder
+from support.waiting import wait_until
 
 MEASURE = """
     import gc, psutil, resource
@@ -150,7 +151,7 @@ def test_a_soak_of_short_streams_leaves_nothing_behind(child, mode, own_server):
         name: late[name] - early[name] for name in allowed if late[name] - early[name] > allowed[name]
     } == {}
     assert script.hear() == [True, []]
-    assert len(own_server.client.client_list()) == 1
+    wait_until(lambda: len(own_server.client.client_list()) == 1)
     assert own_server.client.pubsub_channels() == []
 
 

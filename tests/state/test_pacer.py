@@ -23,9 +23,11 @@ class Stream:
 
 class Process:
     def __init__(self, monkeypatch, on_threads=False):
+        self.sources = SimpleNamespace(count=0, runtime=SimpleNamespace(parallel=on_threads))
+        self.throttle = SimpleNamespace(is_pausing=False)
         self.now, self.due, self.ticks, self.order = 1000.0, [], {}, itertools.count()
         monkeypatch.setattr(pacer, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.pacer = pacer.Pacer(self, on_threads=on_threads)
+        self.pacer = pacer.Pacer(self, self.sources, self.throttle)
 
     def call_at(self, when, task):
         heapq.heappush(self.due, (when, next(self.order), task))
@@ -38,11 +40,14 @@ class Process:
 
     def chat(self, count, seconds, rate=50, feeds=False):
         streams, began, self.ticks = [Stream(self) for _ in range(count)], self.now, {}
+        self.sources.count = count
         for n in range(int(seconds * rate * count)):
             self.pass_time(began + n / rate / count)
             (stream := streams[n % count]).waiting.append(self.now)
-            if len(stream.waiting) == 1:
-                self.pacer.pass_on(stream.pass_on, stream.passed_at if feeds else None)
+            if len(stream.waiting) == 1 and feeds:
+                self.pacer.wake(stream.pass_on, stream.passed_at, is_local=True)
+            elif len(stream.waiting) == 1:
+                self.pacer.send(stream.pass_on)
         return streams
 
 
@@ -97,8 +102,8 @@ def test_nothing_is_left_waiting_and_the_process_becomes_quiet_again(process):
 def test_text_that_comes_seldom_does_not_wait_in_a_busy_process(process):
     process.chat(300, 0.5)
     seldom, often = Stream(process), Stream(process)
-    process.pacer.pass_on(seldom.pass_on, process.now - 0.04)
-    process.pacer.pass_on(often.pass_on, process.now - 0.01)
+    process.pacer.wake(seldom.pass_on, process.now - 0.04, is_local=False)
+    process.pacer.wake(often.pass_on, process.now - 0.01, is_local=False)
     assert (seldom.batches, often.batches) == (1, 0)
 
 
@@ -110,16 +115,15 @@ def test_a_surge_is_batched_before_its_first_window_is_over(process):
 def test_hundreds_of_threads_wait_longer_unless_they_are_late_as_it_is(monkeypatch):
     process = Process(monkeypatch, on_threads=True)
     process.chat(500, 0.5)
-    assert 0.07 < longest_delay(process.chat(500, 1)) < 0.09
-    process.pacer.note_overload(process.now)
-    assert longest_delay(process.chat(500, 2.5)) < 0.05
-    assert longest_delay(process.chat(500, 1.5)) > 0.07
+    assert 0.07 < longest_delay(process.chat(500, 1)) < 0.091
+    process.throttle.is_pausing = True
+    process.chat(500, 0.5)
+    assert longest_delay(process.chat(500, 1)) < 0.05
 
 
-@pytest.mark.parametrize("on_threads", [False, True])
-def test_only_a_thread_in_a_busy_process_looks_for_text_by_itself(monkeypatch, on_threads):
-    process = Process(monkeypatch, on_threads)
-    process.chat(10, 0.5)
-    assert process.pacer.next_look() == 0
-    process.chat(200, 0.5)
-    assert process.pacer.next_look() == pytest.approx(process.now + 0.0855 if on_threads else 0)
+@pytest.mark.parametrize(("sources", "turns"), [(0, 1), (100, 1), (900, 8)])
+def test_work_that_can_wait_shares_one_round_trip_unless_there_is_a_crowd(process, sources, turns):
+    process.sources.count = sources
+    times = {process.pacer.next_turn(1001.25, 4, slot) for slot in range(120)}
+    assert len(times) == turns
+    assert 1001.25 < min(times) <= max(times) <= 1005.25

@@ -9,9 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from resumable_sync._options import Options
 from resumable_sync._process import runtime
-from resumable_sync._producing.life import SAVE, SETTLE, End, Event, Saving, Settled
-from resumable_sync._producing.local import Backlogs
 from resumable_sync._producing.producer import Producer
+from resumable_sync._producing.send_job import Backlogs
+from resumable_sync._producing.state import SAVE, SETTLE, End, Event, Saving, Settled
 from resumable_sync._redis import batches
 from resumable_sync._redis.keys import stream_keys
 from resumable_sync._redis.scripts import Unavailable
@@ -68,19 +68,18 @@ class Machine(RuleBasedStateMachine):
         self.redis, self.text, self.in_flight, self.old_requests = Redis(), "", [], []
         self.told, self.settled, self.queued, self.troubled = [], [], False, False
         services = mock.Mock(runtime=runtime.current(), options=Options())
-        services.user_threads.count = 1
         client = SimpleNamespace(counts_listeners=True, submit=self.submit)
         claim = Claim(b"owner", "life", False, True, b"0-0", Terms(has_on_end=has_on_end), (), "")
         self.producer = producer = Producer(services, client, Backlogs(), stream_keys("p", "s"), claim, [])
-        producer.call_on(SAVE, lambda: self.told.append(producer.life.end.phase))
-        producer.call_on(SETTLE, lambda: self.settled.append(producer.life))
+        producer.call_on(SAVE, lambda: self.told.append(producer.state.end.phase))
+        producer.call_on(SETTLE, lambda: self.settled.append(producer.state))
 
     def submit(self, job, urgent):
         self.queued = True
 
     @rule(chunk=st.sampled_from(["a", "😀\x1f", "bc", "long" * 20_000]))
     def produce(self, chunk):
-        if self.producer.add([chunk], may_wait=False):
+        if self.producer.add([chunk], "event loop"):
             self.text += chunk
 
     @precondition(lambda self: len(self.text) > 5)
@@ -88,7 +87,7 @@ class Machine(RuleBasedStateMachine):
     def end(self, ending):
         self.producer.stop(ending) if ending is Phase.LOST else self.producer.finish(End(ending))
 
-    @precondition(lambda self: isinstance(self.producer.life, Saving))
+    @precondition(lambda self: isinstance(self.producer.state, Saving))
     @rule(how=st.sampled_from(["returns", "raises", "is overdue"]))
     def on_end(self, how):
         if how == "is overdue":
@@ -99,13 +98,13 @@ class Machine(RuleBasedStateMachine):
 
     @rule(timer=st.sampled_from(["send", "renew"]))
     def a_timer_fires(self, timer):
-        getattr(self.producer, timer)()
+        getattr(self.producer.job, timer)()
 
     @precondition(lambda self: self.queued)
     @rule()
     def the_sender_takes_it(self):
         self.queued = False
-        if runs := self.producer.prepare():
+        if runs := self.producer.job.prepare():
             assert not self.in_flight
             self.in_flight = runs
             self.old_requests.append(runs)
@@ -116,7 +115,7 @@ class Machine(RuleBasedStateMachine):
         for _ in range(times):
             answers = [self.redis.apply(run) for run in self.in_flight]
         self.in_flight = []
-        self.producer.receive(answers)
+        self.producer.job.receive(answers)
 
     @precondition(lambda self: self.in_flight)
     @rule(applied=st.integers(0, 9))
@@ -124,7 +123,7 @@ class Machine(RuleBasedStateMachine):
         for run in self.in_flight[:applied]:
             self.redis.apply(run)
         self.in_flight, self.troubled = [], True
-        self.producer.fail(Unavailable("no answer"))
+        self.producer.job.fail(Unavailable("no answer"))
 
     @precondition(lambda self: self.old_requests)
     @rule(data=st.data())
@@ -156,14 +155,14 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def it_settles_once_and_as_redis_says(self):
-        life = self.producer.life
-        assert self.settled == ([life] if isinstance(life, Settled) else [])
+        state = self.producer.state
+        assert self.settled == ([state] if isinstance(state, Settled) else [])
         if self.settled and self.producer.link.outcome:
-            assert life.end.phase.encode() == self.redis.state
+            assert state.end.phase.encode() == self.redis.state
 
     @invariant()
     def on_end_is_called_once_and_before_anybody_sees_the_end(self):
-        has_on_end, saving = self.producer.claim.terms.has_on_end, isinstance(self.producer.life, Saving)
+        has_on_end, saving = self.producer.claim.terms.has_on_end, isinstance(self.producer.state, Saving)
         assert len(self.told) <= has_on_end
         if has_on_end and not self.troubled and (self.producer.feed.ending or self.redis.state not in LIVE):
             assert self.told and not saving
@@ -179,13 +178,13 @@ class Machine(RuleBasedStateMachine):
             return
         self.producer.finish(End(Phase.DONE))
         if self.producer.link.failing_since:
-            self.producer.renew()
+            self.producer.job.renew()
         for _ in range(100):
             if self.in_flight:
                 self.answer(1)
             elif self.queued:
                 self.the_sender_takes_it()
-            elif isinstance(self.producer.life, Saving):
+            elif isinstance(self.producer.state, Saving):
                 self.on_end("returns")
         assert (len(self.settled), len(self.told)) == (1, self.producer.claim.terms.has_on_end)
         assert self.producer.feed.ending
@@ -200,7 +199,7 @@ def test_text_whose_turn_a_renewal_took_follows_at_once():
     machine = Machine()
     machine.claim(False)
     machine.produce("a")
-    machine.producer.renew()
+    machine.producer.job.renew()
     for _ in range(2):
         assert machine.queued
         machine.the_sender_takes_it()

@@ -17,7 +17,7 @@ from resumable_sync._states import Phase
 class Machine(RuleBasedStateMachine):
     @initialize(skip=st.integers(0, 6))
     def attach(self, skip):
-        self.life, self.phase, self.log, self.text, self.continued = "one", Phase.RUNNING, [], "", False
+        self.text_id, self.phase, self.log, self.text, self.continued = "one", Phase.RUNNING, [], "", False
         self.messages, self.statuses, self.got, self.skip, self.ended = [], [], "", skip, False
         self.feed = RemoteFeed(stream_keys("p", "s"), "one", 0, 0)
         self.state = ReaderState("s", Position("one", skip))
@@ -26,9 +26,9 @@ class Machine(RuleBasedStateMachine):
 
     def page(self, offset, size):
         found = [batch for batch in self.log if batches.parse(batch)[2] > offset][:size]
-        return Page(self.phase, self.life, len(self.text), batches=found)
+        return Page(self.phase, self.text_id, len(self.text), batches=found)
 
-    @precondition(lambda self: self.phase is Phase.RUNNING and self.life == "one")
+    @precondition(lambda self: self.phase is Phase.RUNNING and self.text_id == "one")
     @rule(
         chunks=st.lists(st.sampled_from(["a", "b😀", "\x1fcd"]), min_size=1, max_size=3), part=st.booleans()
     )
@@ -38,12 +38,12 @@ class Machine(RuleBasedStateMachine):
         self.messages.append(batches.parse(self.log[-1])[1:])
         self.text, self.continued = self.text + "".join(chunks), part
 
-    @precondition(lambda self: self.phase is Phase.RUNNING and self.life == "one" and not self.continued)
+    @precondition(lambda self: self.phase is Phase.RUNNING and self.text_id == "one" and not self.continued)
     @rule(ending=st.sampled_from([Phase.DONE, Phase.FAILED, Phase.REPLACED]))
     def end(self, ending):
         self.messages.append((len(self.text), len(self.text), batches.ENDING, ending.value))
         if ending is Phase.REPLACED:
-            self.life, self.log = "two", [batches.encode("two", 0, ["X" * 99])[0]]
+            self.text_id, self.log = "two", [batches.encode("two", 0, ["X" * 99])[0]]
         else:
             self.phase = ending
 
@@ -54,7 +54,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(back=st.integers(1, 3))
     def a_status_arrives(self, back):
-        self.statuses.append(Status(self.phase, self.life, len(self.text)))
+        self.statuses.append(Status(self.phase, self.text_id, len(self.text)))
         self.feed.take_status(self.statuses[-min(back, len(self.statuses))])
 
     @precondition(lambda self: not self.ended)
@@ -68,12 +68,12 @@ class Machine(RuleBasedStateMachine):
         elif step is Step.READ_LOG and page_size:  # else its reply is lost
             assert self.state.log_read(self.page(self.state.fetched, page_size))
         elif step is Step.ATTACH:
-            assert self.life == "two"
+            assert self.text_id == "two"
             self.ended = self.state.attach_again(self.page(self.state.position.offset, 1))
             assert self.ended == (not (self.got or self.skip))
         elif step is Step.END:
             self.ended, error = True, type(self.state.error())
-            if self.life == "two":
+            if self.text_id == "two":
                 assert error is StreamRestarted
             else:
                 assert self.got == self.text[self.skip :]
@@ -82,7 +82,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         """One answer to the watchdog is enough to bring the reader to its end."""
         if hasattr(self, "state"):
-            if self.phase is Phase.RUNNING and self.life == "one":
+            if self.phase is Phase.RUNNING and self.text_id == "one":
                 self.store(["z"], False)
                 self.end(Phase.DONE)
             self.a_status_arrives(1)

@@ -7,7 +7,7 @@ from support.waiting import background
 from resumable_sync._options import Options
 from resumable_sync._process import runtime
 from resumable_sync._process.services import Services
-from resumable_sync._producing.saves import Saves
+from resumable_sync._producing.on_end import Saves
 
 
 def test_a_save_that_must_wait_is_queued_without_the_lock():

@@ -10,7 +10,7 @@ import pytest
 from resumable_sync._context import engine_of
 from resumable_sync._feed import Feed
 from resumable_sync._process import runtime, shutdown
-from resumable_sync._producing.withdrawals import Withdrawals
+from resumable_sync._producing.outbox import Withdrawals
 from resumable_sync._redis.keys import stream_keys
 
 KEYS = stream_keys("p", "s")

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import pytest
+from support.waiting import wait_until
 
 from resumable_sync._process import runtime, throttle
-from resumable_sync._process.pacer import Pacer
 from resumable_sync._process.scheduler import Scheduler
 from resumable_sync._process.threads import SharedThreads
 
@@ -20,8 +20,7 @@ class Process:
         self.due_at, self.task_at = self.now, math.inf
         self.runtime = Mock(parallel=parallel, wakeup=self.wakeup)
         running = SimpleNamespace(count=threads, runtime=self.runtime)
-        self.pacer = Pacer(Mock(), on_threads=True)
-        self.throttle = throttle.Throttle(running, self, self.pacer)
+        self.throttle = throttle.Throttle(running, self)
 
     def wakeup(self):
         self.wakeups.append(Mock())
@@ -56,14 +55,14 @@ def test_a_queue_that_clears_by_itself_pauses_nobody():
     for _ in range(3):
         assert process.paused(queue_of(150)) == 0
         process.take_turn()
-    assert process.pacer.overloaded_until < process.now
+    assert not process.throttle.is_pausing
 
 
 @pytest.mark.parametrize("threads", [300, 900])
 def test_the_rest_of_a_long_queue_is_paused(threads):
     process = Process(threads=threads)
     assert process.paused(queue_of(300)) == 100
-    assert process.pacer.overloaded_until > process.now
+    assert process.throttle.is_pausing
     assert process.task_at < process.now + 0.01
     assert not process.runtime.pace.called  # that would hide the next chunks from the throttle
 
@@ -80,13 +79,6 @@ def test_a_turn_that_other_work_has_made_late_resumes_more(late_by, resumed):
     process = Process()
     process.paused(queue_of(800))
     assert len(process.take_turn(late_by)) == resumed
-
-
-def test_pauses_that_ran_out_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(throttle, "_MOST_PAUSED", 30)
-    process = Process()
-    process.paused(queue_of(300))
-    assert process.take_turn() == list(range(70, 86))
 
 
 def test_a_source_that_was_held_up_does_not_make_the_next_turn_look_late():
@@ -137,10 +129,9 @@ def test_few_threads_and_greenlets_are_not_paused(kind):
 def test_real_threads_go_on_at_the_schedulers_turn_or_after_the_longest_pause(monkeypatch, scheduler_returns):
     monkeypatch.setattr(throttle, "_LONGEST_PAUSE", 600 if scheduler_returns else 0.05)
     native = runtime.Runtime()
-    scheduler = Scheduler(SharedThreads(native, Mock(deferring_logs=lambda work: work())))
-    limiter = throttle.Throttle(SimpleNamespace(count=900, runtime=native), scheduler, pacer := Mock())
-    held_up, go_on, pausing = threading.Event(), threading.Event(), threading.Semaphore(0)
-    pacer.note_overload = lambda now: pausing.release()
+    scheduler = Scheduler(SharedThreads(native, Mock()))
+    limiter = throttle.Throttle(SimpleNamespace(count=900, runtime=native), scheduler)
+    held_up, go_on = threading.Event(), threading.Event()
 
     def hold_up():
         held_up.set()
@@ -157,7 +148,7 @@ def test_real_threads_go_on_at_the_schedulers_turn_or_after_the_longest_pause(mo
     threads = [threading.Thread(target=yield_chunk, args=[source], daemon=True) for source in sources[200:]]
     for thread in threads:
         thread.start()
-        assert pausing.acquire(timeout=30)
+    wait_until(lambda: len(limiter._paused) == 50)
     if scheduler_returns:
         assert all(thread.is_alive() for thread in threads)
         go_on.set()

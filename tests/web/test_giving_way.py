@@ -12,7 +12,7 @@ from support.waiting import background, wait_on_redis_clock, wait_until
 from support.web import Steering, end, events, pairs, read_as_a_browser, site
 
 from resumable_sync import ProducerLost, StreamFailed
-from resumable_sync._producing import producer
+from resumable_sync._producing import send_job
 from resumable_sync.http import respond
 
 SECONDS = int(os.environ.get("RESUMABLE_SYNC_ANSWER_SECONDS", 6))
@@ -265,7 +265,7 @@ def test_a_poll_sends_rendered_events_that_a_comment_follows(connect):
 
 
 def test_a_polled_producer_does_not_keep_its_text_as_an_unfollowed_one_does(connect, monkeypatch):
-    monkeypatch.setattr(producer, "_UNFOLLOWED_WAIT", 10**9)
+    monkeypatch.setattr(send_job, "_UNFOLLOWED_WAIT", 10**9)
     here, there = connect(lease=10**6), connect()
     here.start("s", source := Feeder())
     for text in "abc":

@@ -183,7 +183,7 @@ def test_at_a_deploy_sources_are_given_up_in_time_for_their_saves(server, contex
     assert (log.count("was not saved"), f"{source.id!r} was not saved" in log) == (1, True)
 
 
-def test_a_deploy_gives_up_no_short_answer_on_a_guess_at_its_save(server, context, source):
+def test_a_crowded_deploy_gives_up_no_short_answer(server, context, source):
     ids = [f"{source.id}-{n}" for n in range(300)]
     context.reserve(source.id)
     with site(server, "with_flask", "gevent", env=LONG_LEASE) as web:

@@ -4,19 +4,19 @@
 --   'store', a new head, a batch       only stores it, for a stream that nobody follows
 --   'announce', a message, ''          tells a new follower how far the log was stored unpublished
 --   'running', a report, ''            renews the lease. In the report, 's' says that other writes are stuck.
---                                      With `unwatched_timeout`, 'w' says that the owner has readers, 'u' not.
+--                                      With `unwatched_timeout`, 'w' means the owner has readers, 'u' none.
 --   'unreachable', '', ''              undoes a claim, and puts back what it replaced
 --   'pending', a span, ''              hands the stream back for that long
 --   'seal', an ending, ''              fixes the ending that `on_end` is to be told; answers '=<ending>'
 --   'end', an ending, ''               ends the stream
 -- An ending is '<state> <the state that on_end has saved> <error> <message>'; all but the first may be empty.
--- Each gets an answer: the number of listeners (-1 for none but pollers), '@<head>' if the log is not where the
+-- Each gets an answer: the number of listeners (-1 for only pollers), '@<head>' if the log is not where the
 -- owner expects, or the phase that the stream is in.
 
-local WATCH_INTERVAL = 750 -- between the renewals of a stream with `unwatched_timeout`
+local WATCH_INTERVAL = 750 -- ms between the renewals of a stream with `unwatched_timeout`
 
 local function store(sentinel, log, head, action, new_head, batch)
-  -- XADD's NOMKSTREAM would save this look, but needs Redis 6.2.
+  -- XADD's NOMKSTREAM would save this check, but needs Redis 6.2.
   if head ~= EMPTY and redis.call('EXISTS', log) == 0 then
     return nil -- the log was evicted; the renewal that follows finds that out
   end
@@ -28,15 +28,15 @@ local function store(sentinel, log, head, action, new_head, batch)
   return action == 'publish' and redis.call(PUBLISH, log, batch) or 0
 end
 
--- A full Redis refuses a script only at its first write, and never refuses PEXPIRE. A renewal takes no more
--- memory, so it goes through, and a live producer does not read as lost. Renewals come in a script of their own.
+-- A full Redis refuses a script only at its first write, and never refuses PEXPIRE. So PEXPIRE comes first:
+-- the renewal succeeds, and a live producer does not read as lost. Text is never sent in the same call.
 local function renew(sentinel, log, state, report)
   redis.call('PEXPIRE', sentinel, whole(LEASE + SENTINEL_TTL))
   local s = report ~= '' and load(sentinel)
   if report:find('[wu]') then
     if report:find('w') or s.watched == '' or redis.call(PUBLISH, log, NOTHING) > 0 then
       redis.call('HSET', sentinel, 'watched', whole(now()))
-    elseif now() > s.watched + s.watch + WATCH_INTERVAL then -- a reader may have stayed that long after it was seen
+    elseif now() > s.watched + s.watch + WATCH_INTERVAL then -- a reader may stay until the next renewal
       state = 'stopping'
     end
   end
@@ -48,7 +48,7 @@ local function withdraw(sentinel, log, previous)
   local s = load(sentinel)
   if previous == '' then
     redis.call('DEL', sentinel, log)
-    tell_readers(log, s, 'unreachable') -- whoever took it for a running stream can try again
+    tell_readers(log, s, 'unreachable') -- callers that saw the stream as running can now try again
     return 'unreachable'
   end
   local sentinel_expiry, log_expiry, fields = unpack(cjson.decode(previous))
@@ -64,7 +64,7 @@ local function withdraw(sentinel, log, previous)
   return known and 'replaced' or 'unreachable'
 end
 
--- A seal comes first, then a cancel, then what the producer says. An 'incomplete' log is never done.
+-- Picks the ending: a sealed one wins, then a cancel, then the producer's. An 'incomplete' log is never done.
 local function decide(s, ending)
   return ending ~= 'incomplete' and s.sealed ~= '' and s.sealed or s.state == 'stopping' and 'cancelled'
     or ending == 'incomplete' and 'lost' or ending
@@ -109,7 +109,7 @@ local function hand_back(sentinel, log, span)
   return 'pending'
 end
 
--- 'recovered' if the present owner carries on the work of the one that asks, and else 'replaced'.
+-- 'recovered' if the present owner carries on the calling producer's work, and otherwise 'replaced'.
 local function successor(sentinel)
   local s = load(sentinel)
   local t = tries_of(s)
@@ -127,7 +127,7 @@ return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
     return redis.call(PUBLISH, log, value)
   elseif action == 'unreachable' then
     return withdraw(sentinel, log, previous)
-  elseif action ~= 'running' and previous ~= '' then -- the claim will not be undone now
+  elseif action ~= 'running' and previous ~= '' then -- the claim is final, so drop its backup
     redis.call('HSET', sentinel, 'previous', '')
     if stored == EMPTY then
       redis.call('DEL', log)
@@ -145,7 +145,7 @@ return each_stream(5, function(sentinel, log, owner, head, action, value, batch)
   if action == 'running' and (state == 'running' or f[5] == 'saving') then
     state = renew(sentinel, log, state, value)
   end
-  if stored ~= EMPTY and redis.call('EXISTS', log) == 0 then -- a seal holds only for a whole text
+  if stored ~= EMPTY and redis.call('EXISTS', log) == 0 then -- the log is gone, which voids any seal
     stored = EMPTY
     redis.call('HSET', sentinel, 'head', EMPTY, 'sealed', '', 'on_end', f[5] == 'saving' and 'due' or f[5] or '')
   end

@@ -1,7 +1,7 @@
--- Returns {1 if there was something to stop, the stream's life}.
+-- Returns {1 if there was something to stop, the stream's text id}.
 local sentinel, log = KEYS[1], KEYS[2]
 local token = ARGV[ARGUMENTS + 1]
-local GRACE = 1500 -- how long followers wait for the producer's last text; it sends twice a second
+local GRACE = 1500 -- how many ms followers wait for the producer's last text; it sends twice a second
 local s = load(sentinel)
 
 if s.phase == 'unknown' then
@@ -17,12 +17,12 @@ if not open and s.phase ~= 'pending' and s.phase ~= 'lost' then
 end
 redis.call('HSET', sentinel, 'stopper', token, 'sealed', '')
 if s.owned then
-  -- The owner ends it, once it has stored what its own readers saw. A lost one still may, if it returns.
+  -- The owner ends the stream after storing the text that its own readers saw. Even a lost owner may do so.
   redis.call('HSET', sentinel, 'state', 'stopping')
   tell_owner(s, 'stopping')
 end
 if s.phase == 'running' then
-  if s.on_end == '' then -- else readers wait for `on_end`, as long as the lease holds
+  if s.on_end == '' then -- with an `on_end`, readers wait for it as long as the lease holds
     enter(sentinel, log, 'stopping', GRACE)
   end
 else

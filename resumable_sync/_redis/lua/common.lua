@@ -1,17 +1,18 @@
--- Put in front of every script. Each script is safe to run twice.
+-- This file is put in front of every script. Each script is safe to run twice.
 --
 -- KEYS come in pairs: a stream's sentinel, then its log, whose name is also the stream's channel.
 --
--- The sentinel is a hash, whose fields docs/internals.md describes.
--- The log is a Redis stream of batches. An id is <end in characters>-<end in UTF-16 units>.
+-- The sentinel is a hash, whose fields docs/internals.md describes. Its field `life` holds the text id.
+-- The log is a Redis stream of batches. An entry's id is <end in characters>-<end in UTF-16 units>.
+-- The head is the id of the last entry. The owner is the token of the one producer that may write.
 
-local VERSION, EMPTY, NOTHING = '1', '0-0', '- 0 0 - ' -- the last is a message that readers ignore
+local VERSION, EMPTY, NOTHING = '1', '0-0', '- 0 0 - ' -- NOTHING is a message that readers ignore
 local PUBLISH = ARGV[1] -- SPUBLISH on a cluster
 local LEASE, RETENTION, SENTINEL_TTL = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local MAY_BE_REPLICA = ARGV[5] == 'probe'
-local MARKER_TTL = 4 * LEASE -- for a producer whose stream Redis has lost to come and find the marker
-local POLLED_FOR = 2000 -- after a poll, in ms, the producer sends its text sooner
-local ARGUMENTS = 5 -- a script's own come after these
+local MARKER_TTL = 4 * LEASE -- long enough for a live producer to find a cancel's or a delete's marker
+local POLLED_FOR = 2000 -- for this many ms after a poll, the producer sends its text sooner
+local ARGUMENTS = 5 -- each script's own arguments come after these five
 
 local clock
 local function now()
@@ -30,12 +31,12 @@ end
 
 -- A server that has just started from a snapshot has old deadlines, which live producers are about to renew.
 local function ran_out_before_restart(deadline)
-  local info = redis.pcall('INFO', 'server') -- which a user may not be allowed
+  local info = redis.pcall('INFO', 'server') -- the Redis user may lack permission for INFO
   local uptime = type(info) == 'string' and tonumber(string.match(info, 'uptime_in_seconds:(%d+)'))
   return uptime and uptime < 3 and deadline < now() - uptime * 1000
 end
 
--- These hold only while the field `of` names the current life: release 0.1 claims without clearing them.
+-- These are valid only while the field `of` equals the text id: release 0.1 claims without clearing them.
 local DETAILS = {'started', 'ended', 'producer', 'error', 'message', 'on_end', 'sealed', 'show_at', 'stalled',
   'watch', 'watched', 'kept', 'queued', 'polled'}
 local FIELDS = {'v', 'state', 'life', 'replaced', 'owner', 'inbox', 'head', 'deadline', 'stopper', 'of', 'no_release',
@@ -46,7 +47,7 @@ for _, name in ipairs(DETAILS) do
   UNKNOWN[name] = ''
 end
 
--- `phase` is the state as the world sees it, with the time taken into account.
+-- Reads the sentinel. `state` is as stored, and `phase` is what callers see once deadlines are applied.
 local function load(sentinel)
   local f = redis.call('HMGET', sentinel, unpack(FIELDS))
   if not f[1] then
@@ -93,8 +94,8 @@ local function enter(sentinel, log, state, span, ...)
   end
 end
 
--- What a script has published, as lines of '<audience> <message> <inbox>' with tabs between. The caller passes
--- them on in its own process, and publishes those that name an inbox, for which the host refused PUBLISH.
+-- What a script has published, as tab-separated lines of '<audience> <message> <inbox>'. The caller delivers
+-- them in its own process. A line names an inbox only if PUBLISH was refused; the caller then publishes it.
 local published = {}
 local on_replica = 0
 
@@ -126,21 +127,21 @@ local function note_reader(sentinel, s)
   end
 end
 
--- The first word of the error for a write that changes nothing, or ''.
+-- Tries a harmless write. Returns the error code, such as READONLY, or '' if Redis accepts the write.
 local function refusal_of_writes(sentinel)
   local ttl = redis.call('PTTL', sentinel)
   local result = redis.pcall('PEXPIRE', sentinel, whole(ttl >= 0 and ttl or MARKER_TTL))
   return type(result) == 'table' and string.match(result.err, '%u%u%u+') or ''
 end
 
--- A demoted primary goes on answering reads.
+-- A demoted primary still answers reads, so only a write shows that it has become a replica.
 local function probe_for_replica()
   if MAY_BE_REPLICA and refusal_of_writes(KEYS[1]) == 'READONLY' then
     on_replica = 1
   end
 end
 
--- As `load`, for a reader. While Redis refuses every write, a lease that ran out says nothing of the producer.
+-- `load` for readers. While Redis refuses all writes, a live producer cannot renew, so it is not called lost.
 local OUTAGES = {READONLY = true, MISCONF = true, NOREPLICAS = true}
 local function look(sentinel)
   local s = load(sentinel)
@@ -158,7 +159,7 @@ local function reply(values)
 end
 
 -- For a script that many streams share: calls `step` with each one's keys and its `width` arguments.
--- Keys that are not as we left them are one stream's trouble, answered '!<reason>'. The rest is the server's.
+-- An error about one stream's keys becomes that stream's answer, '!<reason>'. Any other fails the script.
 local function each_stream(width, step)
   local answers = {}
   for n = 1, #KEYS / 2 do
@@ -177,7 +178,7 @@ local function each_stream(width, step)
 end
 
 -- Erases a stream, and leaves a marker in its place. The marker tells readers that this was no eviction, and
--- remembers that the id has had text. With an owner, it also keeps a queued task from bringing the stream back.
+-- remembers that the id has had text. With an owner, it also keeps a queued task from reviving the stream.
 local function erase(sentinel, log, replaced, owner)
   local ttl = math.max(redis.call('PTTL', sentinel), MARKER_TTL)
   redis.call('DEL', sentinel, log)

@@ -1,16 +1,17 @@
--- Returns {phase, life, replaced, head, whether the log exists, the first batch's id, message, kept, unsaved,
--- whether a recovery has yet to add to the text that it found, batches...}.
+-- Returns {phase, text id, replaced, head, whether the log exists, the first batch's id, message, kept,
+-- unsaved, whether a recovery has yet to add to the text that it found, batches...}.
 -- The first batch is the one that holds `offset`; for a UTF-16 offset beyond the end, the last one.
 local sentinel, log = KEYS[1], KEYS[2]
 local offset, unit, is_a_poll = tonumber(ARGV[ARGUMENTS + 1]), ARGV[ARGUMENTS + 2], ARGV[ARGUMENTS + 3] ~= ''
-local PAGE_CHARACTERS, PAGE_BATCHES, PAGE_BYTES = 131072, 1024, 160000 -- what a stalled reader holds
+local PAGE_CHARACTERS, PAGE_BATCHES, PAGE_BYTES = 131072, 1024, 160000 -- these cap a stalled reader's memory
 
 local function ends_of(id)
   local characters, units = string.match(id, '(%d+)-(%d+)')
   return tonumber(characters), tonumber(units)
 end
 
--- A character is one unit or two, so half of the distance left never overshoots.
+-- Returns a character offset in the batch that holds the UTF-16 offset `units`.
+-- A character is one or two units, so advancing by half of the remaining units never overshoots.
 local function characters_before(units, head)
   local length, total_units = ends_of(head)
   if units >= total_units then

@@ -1,7 +1,8 @@
--- Put in front of claim.lua and append.lua: what has been tried for a stream, and whether to try again.
+-- This file is put in front of claim.lua and append.lua. It counts recoveries and decides on the next one.
+-- A stream is lost by a death if its lease ran out, and by a hand-over if its producer gave it up.
 
 local MOST_AFTER_DEATH, MOST_AFTER_HAND_OVER = 3, 20
-local SAVE_PAUSES = {60000, 600000, 0} -- in ms, after each of the further tries of a save
+local SAVE_PAUSES = {60000, 600000, 0} -- the pause in ms after each retry of a save
 
 -- The field `tries` holds these, with commas between. A first attempt in a web worker leaves it empty.
 local TRIES = {'attempt', 'deaths', 'hand_overs', 'saves', 'save_at', 'died', 'by'}
@@ -23,8 +24,8 @@ local function written(tries)
   return table.concat(values, ',')
 end
 
--- Returns 'source' to run it again, 'save' to call only `on_end`, 'wait' if another caller has begun that within
--- a lease, or nothing; and the tries, with this one counted.
+-- Returns 'source' to run the source again, 'save' to call only `on_end`, 'wait' if another caller began a
+-- save less than a lease ago, or nothing. With 'source' and 'save' it also returns the updated tries.
 local function plan_recovery(s, log, has_source, has_on_end, at_once)
   local ended = s.phase == 'lost' or s.phase == 'done' or s.phase == 'failed' or s.phase == 'cancelled'
   if not ended or s.state == 'pending' or (s.on_end ~= '' and not has_on_end)
@@ -32,7 +33,7 @@ local function plan_recovery(s, log, has_source, has_on_end, at_once)
     return nil
   end
   local t = tries_of(s)
-  t.died = s.expired and 1 or t.died -- kept, since a save stores `lost` as a hand-over does
+  t.died = s.expired and 1 or t.died -- remember it: after a save, a death looks like a hand-over
   local counter, most = 'hand_overs', MOST_AFTER_HAND_OVER
   if t.died == 1 then
     counter, most = 'deaths', MOST_AFTER_DEATH

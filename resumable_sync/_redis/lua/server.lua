@@ -1,10 +1,10 @@
--- Asks the server that holds the keys, which serve only to choose it.
+-- Asks one server about its memory, its cluster or its keys. KEYS only route the script to that server.
 local question, cursor, pattern = unpack(ARGV, ARGUMENTS + 1)
 if question == 'memory' then
-  local info = redis.pcall('INFO', 'memory') -- which a user may not be allowed
+  local info = redis.pcall('INFO', 'memory') -- the Redis user may lack permission for INFO
   return reply({type(info) == 'string' and info or ''})
 elseif question == 'nodes' then -- in a script, CLUSTER SLOTS crashes Valkey 8.0.0
-  local nodes = redis.pcall('CLUSTER', 'NODES') -- which a server that is no cluster refuses
+  local nodes = redis.pcall('CLUSTER', 'NODES') -- this fails on a server that is not in a cluster
   return reply({type(nodes) == 'string' and nodes or ''})
 end
 -- Returns {the next cursor, keys...}.

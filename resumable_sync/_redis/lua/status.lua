@@ -1,8 +1,8 @@
--- Answers for each stream, as its purpose asks:
---   'look'       '<phase> <life> <head> <0 if nobody subscribes> <unwatched_timeout> <1 if unsaved>
+-- Gives one answer for each stream. Its argument, `purpose`, chooses which:
+--   'look'       '<phase> <text id> <head> <0 if nobody subscribes> <unwatched_timeout> <1 if unsaved>
 --                <1 if Redis is refusing the producer's writes> <for how long it has been lost> <message>'
 --   'follow'     the same, and tells the producer of the follower
---   a span       for a stream that should exist: the phase, or 'unreachable' until it has been unknown that long
+--   a span       for a stream that should exist: the phase, or 'unreachable' until it is unknown that long
 --   'info'       the fields of a StreamInfo, with tabs between
 probe_for_replica()
 
@@ -28,7 +28,7 @@ return each_stream(1, function(sentinel, log, purpose)
   elseif purpose == 'follow' and s.phase == 'running' then
     tell_owner(s, 'running')
     note_reader(sentinel, s)
-    if MAY_BE_REPLICA and redis.pcall('PUBSUB', 'NUMSUB', log)[2] == 0 then -- a user may not be allowed
+    if MAY_BE_REPLICA and redis.pcall('PUBSUB', 'NUMSUB', log)[2] == 0 then -- PUBSUB may not be permitted
       subscribers = '0'
     end
   end

@@ -1,4 +1,4 @@
-"""A producer's life: its states, and what takes it from one to the next. No I/O, clock or lock.
+"""A producer's state: its states, and what takes it from one to the next. No I/O, clock or lock.
 
 Open -> Sealing -> Saving -> Storing -> Settled     with an `on_end`
 Open ----------------------> Storing -> Settled     without one
@@ -56,7 +56,7 @@ class Settled:
     saved: StreamState | None = None
 
 
-Life = Open | Sealing | Saving | Storing | Settled
+ProducerState = Open | Sealing | Saving | Storing | Settled
 
 OPEN, OPEN_WITH_ON_END = Open(has_on_end=False), Open(has_on_end=True)  # shared, since each chunk reads one
 
@@ -83,23 +83,21 @@ class Effect(IntEnum):
 SEND, INTERRUPT, SAVE, SETTLE, END_READERS = Effect  # as module names, which are quicker to look up
 
 
-def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tuple[Effect, ...]]:
+def step(
+    state: ProducerState, event: Event, detail: object, now: float
+) -> tuple[ProducerState, tuple[Effect, ...]]:
     """The next state, and what must be done on the way. An event that has no case here changes nothing."""
-    match life, event, detail:
+    match state, event, detail:
         case Open(), Event.FINISHED | Event.STOPPED, End() as end:
             # One that is left for a retry has no ending to save.
-            ending = Sealing(end) if life.has_on_end and end.phase is not Phase.PENDING else Storing(end)
+            ending = Sealing(end) if state.has_on_end and end.phase is not Phase.PENDING else Storing(end)
             return ending, (SEND,) if event is Event.FINISHED else (SEND, INTERRUPT)
         case Storing(end, saved), Event.CLOSED, Phase() | None as phase:
             return Settled(_as_decided(end, phase), saved), (SETTLE, END_READERS)
         case Open(), Event.WITHDRAWN, _:
             return Settled(End(Phase.UNREACHABLE)), (SETTLE,)
 
-        case (
-            Sealing() | Saving(),
-            Event.CLOSED,
-            Phase.RECOVERED,
-        ):  # the next attempt's save is the one to keep
+        case Sealing() | Saving(), Event.CLOSED, Phase.RECOVERED:  # the next attempt will save instead
             return Settled(End(Phase.REPLACED)), (SETTLE, END_READERS)
         case Sealing(end), Event.CLOSED, Phase() as phase:  # deleted or taken over, so readers need not wait
             return Saving(_as_decided(end, phase), now), (SAVE, END_READERS)
@@ -113,12 +111,12 @@ def step(life: Life, event: Event, detail: object, now: float) -> tuple[Life, tu
             return Saving(_as_decided(end, phase), since), (END_READERS,)
 
         case (Saving(), Event.SAVE_OVERDUE, _) | (Storing(), Event.REDIS_FAILED, _):
-            return life, (END_READERS,)
-    return life, ()
+            return state, (END_READERS,)
+    return state, ()
 
 
 def _as_decided(end: End, phase: Phase | None) -> End:
-    """Redis has the last word on an ending: a cancel may have reached it first."""
+    """The ending that Redis has stored wins, since a cancel may have reached it first."""
     if phase is Phase.RECOVERED:  # also if the source was stopped with that: readers know only REPLACED
         return End(Phase.REPLACED)
     return end if phase is None or phase is end.phase else End(phase)

@@ -1,21 +1,74 @@
-"""Decides when each call of `on_end` begins."""
+"""`on_end`: what it is told, and when each call begins."""
 
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
-from statistics import median
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
+from .._feed import Chunks, unpacked
 from .._process import shutdown
 from .._process.runtime import short_lock
 from .._process.services import Services
+from .._request.surroundings import Surroundings
+from .._states import StreamState
+from .current import call_as
+from .producer import Producer
+from .state import Event, Saving
+from .surrogates import storable
 
-_GUESSED_BUDGET = 1  # the seconds assumed for a call, until one has been timed
-_GUESSED_TOTAL = 20  # with more seconds left than this, that guess stops no source
-_LEAST_BUDGET = 0.02
 _CLOSE_TIME = 1  # for a source that was stopped to run its `finally`
 
 Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a stream ended, for `on_end`. `error` is the exception of a failed one, and else None.
+
+    `attempt` counts from 1. Of two endings of a stream, keep the one with the higher attempt, and at the
+    same attempt the one that is not `LOST`. `text_id` names the text, as cursors do.
+    """
+
+    stream_id: str
+    state: StreamState
+    error: BaseException | None
+    attempt: int
+    _segments: list[Chunks] = field(repr=False)  # logs hold no stream text
+    text_id: str = ""
+    _replaced: bool = field(default=False, repr=False)  # the stream has had another text
+
+    @cached_property
+    def chunks(self) -> list[str]:
+        """The chunks, exactly as readers got them."""
+        return [chunk for segment in self._segments for chunk in unpacked(segment)]
+
+    @cached_property
+    def text(self) -> str:
+        """The chunks, joined. A lone surrogate or a NUL, which databases refuse, is replaced with U+FFFD."""
+        return storable("".join("".join(unpacked(segment)) for segment in self._segments))
+
+
+def call_on_end(on_end: Callable[[Ending], object], producer: Producer, surroundings: Surroundings) -> None:
+    """Runs in a thread of its own, since the source may still be blocked."""
+    state, saved = producer.state, None
+    if not isinstance(state, Saving):  # it was given up at shutdown, while it waited for its turn
+        return
+    try:
+        segments = [chunks for _, chunks in producer.feed.segments]
+        ending = Ending(
+            producer.keys.stream_id,
+            state.end.phase.as_ending,
+            state.end.cause,
+            producer.claim.attempt,
+            segments,
+            producer.feed.text_id,
+            producer.feed.replaced,
+        )
+        name = f"on_end of stream {ending.stream_id!r}"
+        saved = ending.state if surroundings.call(name, partial(call_as, None, on_end, ending)) else None
+    finally:
+        producer.handle(Event.SAVE_ENDED, saved)
 
 
 class Saves:
@@ -29,12 +82,11 @@ class Saves:
         self._services = services
         self._waiting: deque[Call] = deque()
         self._running: dict[Call, float] = {}  # since when
-        self._durations: deque[float] = deque(maxlen=32)
         self._lock = short_lock()
 
     def submit(self, call: Call) -> None:
         self._waiting.append(call)
-        # Beside calls that compute, each wait for the lock would cost the sender a turn at the interpreter.
+        # Skip the lock when every slot is busy: waiting would make the sender give up the GIL.
         if len(self._running) < self._services.options.max_on_end_calls:
             self.start_more()
 
@@ -48,25 +100,14 @@ class Saves:
                 self._running[call := self._waiting.popleft()] = now
                 starting.append(call)
         for call in starting:
-            self._services.user_threads.spawn_soon(partial(self._run, call, now))
+            self._services.user_threads.spawn_soon(partial(self._run, call))
 
-    def capacity(self, seconds: float, wanted: int) -> int:
-        """How many of the `wanted` sources may run on, if their calls must all finish within `seconds`."""
-        durations, began, now = list(self._durations), list(self._running.values()), time.monotonic()
-        budget = max(2 * median(durations), _LEAST_BUDGET) if durations else _GUESSED_BUDGET
-        fits = int(seconds / budget) * self._services.options.max_on_end_calls
-        if durations or any(now > at + budget for at in began):
-            return fits
-        # No call has been timed, so the guess may stop sources needlessly. Stop just one, to time its call.
-        return max(fits, wanted if began or seconds > _GUESSED_TOTAL else wanted - 1)
-
-    def _run(self, call: Call, began: float) -> None:
+    def _run(self, call: Call) -> None:
         try:
             call()
         finally:
             with self._lock:
                 self._running.pop(call, None)
-                self._durations.append(time.monotonic() - began)
                 self.finished += 1
             self.start_more()
 
