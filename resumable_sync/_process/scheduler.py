@@ -48,17 +48,17 @@ class Scheduler:
     def _run_due(self) -> float | None:
         while self._requests:
             self._set_time(*self._requests.popleft())
-        if not self._times:
-            self._heap.clear()
-            self._tasks.clear()
+        while self._heap and not self._tasks[self._heap[0]]:
+            del self._tasks[heapq.heappop(self._heap)]
         self.due_at = self._heap[0] if self._heap else math.inf
         if self._requests:  # its caller may have seen the old `due_at`, and so not woken this thread
             return 0
         if self.due_at > time.monotonic():
             return self.due_at if self._heap else None
-        for task in self._tasks.pop(heapq.heappop(self._heap)):
-            del self._times[task]
+        due = self._tasks[self.due_at]
+        for task in list(due):  # taken out one by one, so that an interruption leaves the rest to run
             try:
+                del due[task], self._times[task]
                 again = task()
             except BaseException as error:
                 self._threads.report("scheduler", error)

@@ -76,8 +76,8 @@ def time_left() -> float:
 
 
 def time_for_saves() -> float:
-    """How long before the kill saves must begin. A server that gives little time has it shared equally."""
-    return min(_ON_END_MARGIN, _process.notice / 2 if _process else math.inf)
+    """How long before the kill saves must begin. If the server gives little time, they get 60% of it."""
+    return min(_ON_END_MARGIN, 0.6 * _process.notice if _process else math.inf)
 
 
 def bounded(timeout: float) -> float:

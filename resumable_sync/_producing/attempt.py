@@ -31,7 +31,7 @@ class Attempt:
         save: PendingSave | None,
     ) -> None:
         self.producer, self.save = producer, save
-        self._runtime = services.runtime
+        self.runtime = services.runtime
         self._surroundings = surroundings
         self._stream = stream
         self._replay = replay
@@ -42,7 +42,7 @@ class Attempt:
         try:
             opened: Any = make_stream() if callable(make_stream) else make_stream
             if is_async(opened):
-                event_loop.drain(self._runtime, self.producer, self._add, opened, self._surroundings)
+                event_loop.drain(self.runtime, self.producer, self._add, opened, self._surroundings)
             else:
                 check_chunks(source := opened, "returned")
                 self._add(chunks := iter(opened), "source")
@@ -83,11 +83,11 @@ class Attempt:
         if failure is not None:
             if not producer.interrupted:
                 logger.error("Stream %r failed", producer.keys.stream_id, exc_info=failure)
-            self._runtime.pass_on_exit(failure)
+            self.runtime.pass_on_exit(failure)
 
     def finish(self, end: End) -> None:
         """The source is closed. End the stream, unless it has ended."""
-        if not self._runtime.alive:  # in a forked child, where the stream is still the parent's
+        if not self.runtime.alive:  # in a forked child, where the stream is still the parent's
             return
         if self.save:
             self.save.note_source_closed()
@@ -146,6 +146,8 @@ class Delivery:
     def finish(self, end: End) -> Phase:
         """End the stream, unless it has ended. Returns how, once `on_end` has returned and that is stored."""
         self._attempt.finish(end)
+        if not self._attempt.runtime.alive:  # a forked child has only had its source cut short
+            return Phase.LOST
         if self._in_transaction:
             self.producer.wait_until_sealed(self._lease)
         else:

@@ -9,7 +9,6 @@ from typing import Literal
 from .._errors import LimitExceeded, message_of
 from .._process.runtime import TIME_SLICE, short_lock
 from .._process.services import Services
-from .._process.threads import on_shared_thread
 from .._redis.client import Client
 from .._redis.keys import Keys
 from .._redis.store import Claim
@@ -36,7 +35,6 @@ from .state import (
 )
 
 _FORK_CHECK_INTERVAL = 50e-6  # `getpid` is too slow to call for each chunk, and a fork takes longer than this
-_WRITER_PATIENCE = 1  # seconds; see `_wait_for_room`
 _NOTHING_TO_SAVE = (Phase.UNREACHABLE, Phase.PENDING, Phase.REPLACED)  # withdrawn, or left to another attempt
 
 # Who adds a chunk, which decides how long `add` may block: a source's own thread for as long as it must, a
@@ -118,7 +116,8 @@ class Producer:
             if feed.tail is not tail:
                 feed.wake()
                 job.segment_filled(feed)
-                self._wait_for_room(caller)
+                if caller != "event loop":
+                    job.wait_for_room(patiently=caller == "source")
             if abs(now - runtime.paced_at) >= TIME_SLICE:  # last, so that the chunk is passed on first
                 self._services.throttle.after_chunk(self, now, may_pause=caller == "source")
         return True
@@ -225,20 +224,6 @@ class Producer:
 
     def wait_until_sealed(self, timeout: float) -> bool:
         return self.job.changed.wait_for(lambda: isinstance(self.state, Saving | Settled), timeout)
-
-    def _wait_for_room(self, caller: Caller) -> None:
-        """Slow down a source or a writer that is faster than Redis.
-
-        A writer waits only while Redis is taking its text. It may be a log handler, whose lock the sender's
-        thread needs if redis-py or a credential provider logs something.
-        """
-        if caller == "event loop" or on_shared_thread():
-            return
-        patience, stored = min(_WRITER_PATIENCE, self._services.options.lease / 8), self.link.stored
-        while not self.job.changed.wait_for(self.job.has_room, patience):
-            if caller == "writer" and self.link.stored == stored:
-                return
-            stored = self.link.stored
 
     def _begin_text(self, chunks: list[str]) -> LocalFeed:
         """Needs the lock. Returns the old feed, for `_drop`."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from .._process.runtime import Condition, short_lock
 from .._process.services import Services
+from .._process.threads import on_shared_thread
 from .._redis import scripts
 from .._redis.client import Client
 from .._redis.keys import Keys
@@ -19,6 +20,7 @@ _UNFOLLOWED_WAIT = 0.45  # for text that nobody elsewhere is waiting for, and fo
 _POLLED_WAIT = 0.075  # a poller's text is late by this, and by the time between its polls
 _BACKLOG_BYTES = 512 * 1024  # a source with more than this unsent waits for Redis
 _OUTAGE_BYTES = 64 * 2**20  # in an outage it runs on, until the process holds this much
+_WRITER_PATIENCE = 1
 
 
 class Owner(Protocol):
@@ -62,6 +64,7 @@ class SendJob:
         self.changed = Condition(services.runtime)  # the backlog has shrunk, or the producer's state changed
         self._services, self._client, self._backlogs = services, client, backlogs
         self._link, self._lock = link, lock
+        self._stalled_at = -1  # the stored length at which a writer last stopped waiting
         self._producer: Owner | None = producer
 
     def close(self) -> None:
@@ -132,9 +135,26 @@ class SendJob:
         link, producer = self._link, self._producer
         if not producer or producer.state.end or link.state is CLOSED or not self._services.runtime.alive:
             return True
-        return self._note_backlog() <= _BACKLOG_BYTES or bool(
-            link.failing_since and self._backlogs.total <= _OUTAGE_BYTES
-        )
+        if self._note_backlog() <= _BACKLOG_BYTES:
+            return True
+        is_outage = bool(link.failing_since) or link.stored == self._stalled_at
+        return is_outage and self._backlogs.total <= _OUTAGE_BYTES
+
+    def wait_for_room(self, *, patiently: bool) -> None:
+        """Slow down a source or a writer that is faster than Redis.
+
+        A writer must not wait `patiently`. It may be a log handler, whose lock the sender's thread needs if
+        redis-py or a credential provider logs something. So once Redis has taken nothing for a moment, it
+        goes on as it would in an outage.
+        """
+        if on_shared_thread():
+            return
+        patience, stored = min(_WRITER_PATIENCE, self._services.options.lease / 16), self._link.stored
+        while not self.changed.wait_for(self.has_room, patience):
+            if not patiently and self._link.stored == stored:
+                self._stalled_at = stored
+                return
+            stored = self._link.stored
 
     def update_backlog(self) -> None:
         if self in self._backlogs.sizes:

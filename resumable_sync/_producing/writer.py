@@ -23,7 +23,7 @@ class StreamWriter(io.TextIOBase):
     dropped without that, or `close`, ends it as `LOST`.
     """
 
-    __slots__ = ("_closed", "_producer", "_services")  # on an io class, slots are faster
+    __slots__ = ("_end", "_producer", "_services", "_writes")  # on an io class, slots are faster
 
     encoding = "utf-8"
     errors = "strict"
@@ -32,7 +32,8 @@ class StreamWriter(io.TextIOBase):
     def __init__(self, services: Services, producer: Producer) -> None:
         self._services = services
         self._producer = producer
-        self._closed = False
+        self._end: End | None = None  # how it was first closed
+        self._writes: list[None] = []  # an item for each write in progress; unlike a count, it needs no lock
 
     @property
     def name(self) -> str:
@@ -42,7 +43,7 @@ class StreamWriter(io.TextIOBase):
     @property
     def closed(self) -> bool:
         """Whether its block has been left, or `close` or `release` called."""
-        return self._closed
+        return self._end is not None
 
     @property
     def offset(self) -> int:
@@ -64,10 +65,14 @@ class StreamWriter(io.TextIOBase):
         """
         if text is None:
             raise TypeError("a chunk must be a str, not NoneType")
-        if self._producer.is_locked_by_caller:  # Python's own buffered files refuse this too
+        if self._writes and self._producer.is_locked_by_caller:  # Python's buffered files refuse this too
             raise RuntimeError("a finalizer or a signal handler cannot write in the middle of another write")
-        if not self._closed and self._producer.add((text,), "writer"):
-            return len(text)
+        self._writes.append(None)
+        try:
+            if not self._end and self._producer.add((text,), "writer"):
+                return len(text)
+        finally:
+            self._writes.pop()
         raise self._refusal()
 
     def writable(self) -> bool:
@@ -91,9 +96,7 @@ class StreamWriter(io.TextIOBase):
 
     def release(self, timeout: Seconds = 3600) -> None:
         """Make the stream `PENDING` again for `timeout` seconds, for another attempt to take over."""
-        self._producer.finish(End(Phase.PENDING, pending_for=seconds("timeout", timeout)))
-        self._closed = True
-        self._wait()
+        self._close(End(Phase.PENDING, pending_for=seconds("timeout", timeout)))
 
     def __enter__(self) -> Self:
         return self
@@ -101,34 +104,33 @@ class StreamWriter(io.TextIOBase):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._closed = True
         end = End(Phase.DONE if error is None else Phase.FAILED, error)
-        if kind is GeneratorExit or self._producer.is_locked_by_caller:
-            self._finish_soon(end)
-        elif self._services.runtime.alive and (
-            self._producer.finish(end) or self._phase in (Phase.CANCELLED, Phase.FAILED)
-        ):
-            self._wait()
+        self._close(end, in_finalizer=kind is GeneratorExit)
 
     def __del__(self) -> None:
-        self._finish_soon(End(Phase.LOST))  # or its lease would be renewed for ever
+        self._close(End(Phase.LOST), in_finalizer=True)  # or its lease would be renewed for ever
 
-    def _finish_soon(self, end: End) -> None:
-        """The garbage collector can run this under any lock, so leave the work to the scheduler."""
+    def _close(self, end: End, *, in_finalizer: bool = False) -> None:
         producer = self._producer
+        self._end = first = self._end or end
 
         def finish() -> None:
-            producer.finish(end)
+            producer.finish(first)
 
-        if self._services.runtime.alive and not producer.state.end:
-            self._services.scheduler.call_at(0, finish)
+        if not self._services.runtime.alive:
+            return
+        if in_finalizer or producer.is_locked_by_caller:  # this thread may hold any lock
+            if not producer.state.end:
+                self._services.scheduler.call_at(0, finish)
+        elif producer.finish(first) or self._phase in (Phase.CANCELLED, Phase.FAILED, Phase.PENDING):
+            self._wait()
 
     @property
     def _phase(self) -> Phase | None:
         return end.phase if (end := self._producer.state.end) else None
 
     def _wait(self) -> None:
-        if not self._services.runtime.alive or on_shared_thread():
+        if on_shared_thread():
             return
         if not self._producer.wait_until_settled(self._services.options.lease):
             stream_id = self._producer.keys.stream_id
@@ -142,7 +144,7 @@ class StreamWriter(io.TextIOBase):
             return StreamSuperseded(stream_id)
         if self._phase is Phase.LOST:
             return ProducerLost(stream_id, "its context was closed", self.offset)
-        if (end := self._producer.state.end) and isinstance(end.cause, LimitExceeded) and not self._closed:
+        if (end := self._producer.state.end) and isinstance(end.cause, LimitExceeded) and not self._end:
             return LimitExceeded(*end.cause.args)
         if not self._services.runtime.alive:
             return ValueError(f"the writer of stream {stream_id!r} belongs to the parent process")

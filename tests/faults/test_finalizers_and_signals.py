@@ -243,3 +243,33 @@ def test_a_chunk_that_is_refused_is_not_the_first(connect):
     with pytest.raises(LimitExceeded):
         writer.write("ab")
     assert not writer._producer.feed.first_chunk_at
+
+
+def test_a_close_after_a_generators_exit_does_not_make_its_text_done(connect):
+    def job(writer):
+        with writer:
+            yield
+
+    context = connect()
+    next(steps := job(writer := context.writer("s")))
+    with patch.object(engine_of(context).services.scheduler, "call_at"):  # as if its thread were slow
+        steps.close()
+    writer.close()
+    assert context.has_existing_stream("s") == "failed"
+
+
+def test_a_release_in_the_middle_of_a_write_does_not_wait_for_the_sender(connect):
+    writer = (context := connect(lease=600)).writer("s")
+
+    def release():
+        with writer._producer._lock:
+            writer.release()
+
+    background(release).result(10)
+    wait_until(lambda: context.has_existing_stream("s") == "pending")
+
+
+def test_a_finalizer_may_write_while_the_sender_holds_the_lock(connect):
+    with (context := connect()).writer("s") as writer, writer._producer._lock:
+        writer.write("a")
+    assert context.snapshot("s").text == "a"

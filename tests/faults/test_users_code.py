@@ -111,11 +111,11 @@ def test_a_writer_as_a_handler_cannot_deadlock_with_a_client_that_logs(connect, 
             with handler.lock:  # as `emit` holds it
                 proxy.cut()
                 proxy.mend()
-                writer.write("x" * 2_000_000)
+                writer.writelines(["x" * 40_000] * 500)  # a wait for each would take two minutes
                 writer.write("y")
 
         background(job).result(30)
-        wait_until(lambda: writer.offset > 2_000_001)
+        wait_until(lambda: writer.offset > 20_000_001)
         logging.getLogger().removeHandler(handler)
     assert "xysigning in" in "".join(connect().resume_existing_stream("log"))
 

@@ -364,3 +364,22 @@ def test_a_source_runs_in_one_of_gevents_own_greenlets(child):
     """
     script = child(code, "gevent")
     assert [script.hear(), script.hear()] == ["a", "ended"]
+
+
+def test_run_does_not_report_success_in_a_child_that_was_forked_in_mid_stream(child):
+    code = """
+        from resumable_sync import ProducerLost
+        def source():
+            yield "a"
+            if pid := os.fork():
+                os.waitpid(pid, 0)
+            yield "b"
+
+        try:
+            say(connect(lease=600).run("s", source))
+        except ProducerLost:
+            say("lost in the child")
+            os._exit(0)
+    """
+    script = child(code)
+    assert [script.hear(), script.hear()] == ["lost in the child", "done"]

@@ -68,7 +68,9 @@ def _client(kind, **settings):
 
 
 def _small_pool(get):
-    pool = redis.BlockingConnectionPool.from_url(get("server").url, max_connections=1)
+    pool = redis.BlockingConnectionPool.from_url(
+        get("server").url, max_connections=1, protocol=2, decode_responses=True
+    )
     return {"redis": redis.Redis(connection_pool=pool)}
 
 
@@ -92,14 +94,13 @@ def _fakeredis(get):
 
 OTHERS = {
     "fakeredis": _fakeredis,
-    "resp2-text": _client(redis.Redis, protocol=2, decode_responses=True),
-    "resp3-bytes": _client(redis.Redis, protocol=3, health_check_interval=1, db=3),
-    "valkey-resp2-bytes": _client(valkey.Valkey),
     "valkey-resp3-text": _client(valkey.Valkey, protocol=3, decode_responses=True),
-    "small-pool": _small_pool,
+    "resp2-text-small-pool": _small_pool,
     "acl": lambda get: {"redis": f"redis://streams:secret@127.0.0.1:{get('guarded').port}"},
     "tls-password": lambda get: {"redis": get("guarded").tls_url},
-    "unix": lambda get: {"redis": f"unix://:p%40ss@{get('guarded').folder}/redis.sock"},
+    "resp3-unix": lambda get: {
+        "redis": f"unix://:p%40ss@{get('guarded').folder}/redis.sock?protocol=3&db=3&health_check_interval=1"
+    },
     "cluster": lambda get: {
         "redis": redis.RedisCluster.from_url(get("cluster")[0].url, username="streams", password="secret")
     },

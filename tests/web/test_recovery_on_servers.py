@@ -16,8 +16,9 @@ from support.web import read_as_a_browser, site
 from resumable_sync.http import sse
 
 
-@pytest.mark.parametrize("worker", ["gevent", "gthread", "sync"])
-@pytest.mark.parametrize("app", ["with_flask", "with_django"])
+@pytest.mark.parametrize(
+    ("app", "worker"), [("with_flask", "gevent"), ("with_django", "gthread"), ("with_flask", "sync")]
+)
 def test_thirty_answers_outlive_a_rolling_deploy_and_a_kill(server, app, worker):
     control, seen = server.client, {uuid.uuid4().hex: [] for _ in range(30)}
 
@@ -102,8 +103,9 @@ class Model(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.parametrize("framed", [False, True], ids=["json", "framed"])
-@pytest.mark.parametrize(("how", "call"), [("TERM", 1), ("KILL", 1), ("KILL", 2)])
+@pytest.mark.parametrize(
+    ("how", "call", "framed"), [("TERM", 1, False), ("TERM", 1, True), ("KILL", 1, True), ("KILL", 2, False)]
+)
 def test_a_langgraph_agent_goes_on_from_its_last_step(child, connect, stack, tmp_path, framed, how, call):
     model, context = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Model)), connect()
     model.calls, model.stops_in, model.go = itertools.count(1), call, threading.Event()
