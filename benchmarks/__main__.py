@@ -8,7 +8,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from . import chart, features, polling, pushing, race, web
+from . import browser, chart, features, polling, pushing, race, rows, web
 
 BENCHMARKS = {name: partial(race.run, name) for name in race.WORKLOADS} | {
     "growth": race.growth,
@@ -23,6 +23,13 @@ BENCHMARKS = {name: partial(race.run, name) for name in race.WORKLOADS} | {
     "poll": polling.cost,
     "pollers": polling.delay,
     "hand-over": polling.hand_over,
+    "row-poll": rows.poll,
+    "row-start": rows.start,
+    "row-list": rows.listing,
+    "row-page": rows.page,
+    "quiet-pollers": browser.quiet_pollers,
+    "resumable-fetch": browser.resumable_fetch,
+    "element": browser.element,
     "crowd": web.crowd,
     "http-fanout": web.fanout,
 }

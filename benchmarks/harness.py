@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 import select
+import shutil
 import signal
 import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -49,6 +52,22 @@ def redis_server():
 
 
 @contextlib.contextmanager
+def postgres_server():
+    """Yields the port and the process. Commits do not wait for the disk, which would hide our own share."""
+    tools, port = max(Path("/usr/lib/postgresql").glob("*/bin")), free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        if os.geteuid() == 0:
+            shutil.chown(folder, options.setdefault("user", "postgres"))
+        subprocess.check_call([tools / "initdb", "-N", "-A", "trust", "-U", "postgres", "."], **options)
+        command = [tools / "postgres", "-F", "-D", ".", "-k", "", "-h", "127.0.0.1", "-p", port]
+        with running(command, port, **options) as process:
+            while subprocess.call([tools / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]):
+                time.sleep(0.02)
+            yield port, process
+
+
+@contextlib.contextmanager
 def far_away(url, round_trip_ms):
     """Yields a URL for the same server, behind a link with that round trip."""
     if not round_trip_ms:
@@ -64,6 +83,16 @@ def far_away(url, round_trip_ms):
 def cpu_seconds(pid):
     # The clock id that clock_getcpuclockid(3) gives for another process.
     return time.clock_gettime((~pid << 3) | 2)
+
+
+def family_cpu_seconds(pid):
+    """With that of its children, living or not."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[13:15]
+    total = cpu_seconds(pid) + sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with contextlib.suppress(OSError):  # it has just exited
+            total += cpu_seconds(int(child))
+    return total
 
 
 def memory_mb(pid, field="VmHWM"):

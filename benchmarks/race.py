@@ -27,6 +27,8 @@ WORKLOADS = {
     "chat": {"streams": 200, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "quiet": {"streams": 10, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "chat-500": {"streams": 500, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
+    "chat-550": {"streams": 550, "followers": 1, "backlog": 0, "chunks": 220, "rate": 55},
+    "async-550": {"streams": 550, "followers": 1, "backlog": 0, "chunks": 220, "rate": 55, "async": 1},
     "chat-900": {"streams": 900, "followers": 1, "backlog": 0, "chunks": 200, "rate": 50},
     "slow-900": {"streams": 900, "followers": 1, "backlog": 0, "chunks": 80, "rate": 20},
     "fast-500": {"streams": 500, "followers": 1, "backlog": 0, "chunks": 600, "rate": 200},
@@ -44,11 +46,11 @@ WORKLOADS = {
 
 
 def install_peers():
-    if (PEERS / "ready").exists():
+    if (PEERS / "ready").exists() and (PEERS / "node_modules/markdown-it").exists():
         return
     PEERS.mkdir(parents=True, exist_ok=True)
     run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
-    run(["npm", "install", "--prefix", PEERS, "resumable-stream", "redis"])
+    run(["npm", "install", "--prefix", PEERS, "resumable-stream", "redis", "markdown-it"])
     run([sys.executable, "-m", "venv", PEERS / "venv"])
     packages = ["redis[hiredis]", "gevent", "resumable-stream", "fastapi-resumable-stream"]
     run([PEERS / "venv/bin/pip", "install", "-qq", *packages])

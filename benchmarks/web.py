@@ -61,12 +61,12 @@ class Client(asyncio.Protocol):
 
 
 @contextlib.contextmanager
-def gunicorn(framework, kind, url, **env):
+def gunicorn(framework, kind, url, module="web_app", **env):
     """Yields the port and the master process."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     port = free_port()
     command = [sys.executable, "-m", "gunicorn", "--no-control-socket", "--log-level", "critical"]
-    command += [*KINDS[kind].split(), "-b", f"127.0.0.1:{port}", f"web_app:{framework}_app()"]
+    command += [*KINDS[kind].split(), "-b", f"127.0.0.1:{port}", f"{module}:{framework}_app()"]
     with running(command, port, cwd=WORKERS, env={**os.environ, "REDIS_URL": url, **env}) as master:
         yield port, master
 

@@ -7,6 +7,7 @@ if "-gevent" in sys.argv[1]:
 
     monkey.patch_all()
 
+import asyncio
 import gc
 import itertools
 import json
@@ -102,6 +103,7 @@ def producer():
     streams, backlog, rate = SPEC["streams"], SPEC["backlog"], SPEC["rate"]
     # A model's tokens wait in the socket while its source is slow, so this delay counts from their due time.
     from_due_time = "views" in SPEC
+    is_async = "async" in SPEC and SPEC["system"].startswith("ours")
 
     def source(index):
         yield from map(chunks.make, range(backlog))
@@ -114,13 +116,22 @@ def producer():
             yield chunks.make(backlog + n, due * 1e9 if from_due_time else None)
         reached.release()
 
+    async def async_source(index):
+        reached.release()
+        while not go.is_set():
+            await asyncio.sleep(0.05)
+        for n in range(SPEC["chunks"]):
+            await asyncio.sleep(started + (n + index / streams) / rate - time.monotonic())
+            yield chunks.make(n)
+        reached.release()
+
     def wait_for_sources():
         for _ in range(streams):
             reached.acquire()
         chunks.say()
 
     for index in range(streams):
-        create(f"s{index}", partial(source, index))
+        create(f"s{index}", partial(async_source if is_async else source, index))
     wait_for_sources()
     wait_for_driver()
     started = time.monotonic()
