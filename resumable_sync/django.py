@@ -10,7 +10,7 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.signals import setting_changed
 from django.db import connections, transaction
-from django.db.models import Manager, QuerySet
+from django.db.models import Manager, Q, QuerySet
 from django.dispatch import receiver
 from django.http import (
     Http404,
@@ -29,6 +29,7 @@ from ._request.django import release_connections
 from ._request.surroundings import keep_session
 from ._rows import routes
 from ._rows.django import DjangoTable, route_name
+from ._rows.table import NOT_ENDED
 from .http._body import Body
 from .http._response import ResponseArguments, StreamResponse, respond
 
@@ -95,8 +96,9 @@ def stream_urls(model: Any, visible: Rows, stoppable: Rows | None = None) -> Any
     @require_safe
     def listing(request: HttpRequest, **_: object) -> HttpResponseBase:
         keep_session(request.META)
-        recent = on_primary(visible, request).filter(stream_ended_at__gte=routes.listed_since())
-        found = recent.prefetch_related(None).values_list("pk", "stream_state", "stream_id")
+        is_listed = Q(stream_ended_at=NOT_ENDED) | Q(stream_ended_at__range=routes.recently())
+        listed = on_primary(visible, request).filter(is_listed)
+        found = listed.prefetch_related(None).values_list("pk", "stream_state", "stream_id")
         return as_response(request, routes.listing(request.path, found))
 
     @require_safe

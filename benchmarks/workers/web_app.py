@@ -21,7 +21,8 @@ def counting(query):
     count, gap, framed = int(query["chunks"]), float(query["gap"]), query["format"] in ("framed", "ai-sdk")
     for n in range(count):
         yield f'data: {{"type":"text-delta","id":"0","delta":"<{n}>"}}\n\n' if framed else f"<{n}>"
-        time.sleep(gap)
+        if gap:  # on a thread, even a sleep of 0 takes 50 microseconds
+            time.sleep(gap)
 
 
 def asking(query):

@@ -22,7 +22,7 @@ from django.urls import (
 from .._context import ResumableStreamContext, engine_of
 from .._engine import Engine
 from .._request.django import on_transaction_end, release_connections
-from .._request.surroundings import Surroundings
+from .._request.surroundings import Surroundings, running_view
 from .table import Result, Row
 
 
@@ -101,6 +101,10 @@ class DjangoTable:
 
     def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
         on_transaction_end(connections[self._alias], on_commit, on_rollback)
+
+    def when_view_succeeds(self, work: Callable[[], object]) -> None:
+        if view := running_view():
+            view.on_success(work)
 
     def release(self) -> None:
         release_connections()

@@ -28,6 +28,7 @@ from .methods import is_framed
 from .table import ID_LENGTH, UNFINISHED, Row, Table, text_id_of
 
 _LISTED_FOR = 60  # a row stays in the list for this many seconds after it has ended
+_CLOCKS_DIFFER_BY = 86_400  # at most, between the workers
 _LOST_POLL = 0.5
 
 
@@ -64,10 +65,10 @@ def follow(table: Table, row: Row | None, environ: Mapping[str, Any]) -> StreamR
     return exchange.respond(row.stream_id, headers)
 
 
-def follow_afresh(table: Table, stream_id: str | None, environ: Mapping[str, Any]) -> StreamResponse:
+def follow_afresh(table: Table, row: Row, environ: Mapping[str, Any]) -> StreamResponse:
     """As `follow`, but reload the row first: the app's instance may be stale or from a replica."""
-    rows = table.load(stream_id=stream_id, with_text=False) if stream_id else []
-    return follow(table, next(iter(rows), None), environ)
+    rows = table.load(pk=table.pk_of(row), with_text=False)
+    return follow(table, rows[0] if rows and rows[0].stream_id else None, environ)
 
 
 def stop(table: Table, row: Row) -> StreamResponse:
@@ -79,8 +80,13 @@ def stop(table: Table, row: Row) -> StreamResponse:
         return _json(503, {"error": "Streams are unavailable for now."})
 
 
-def listed_since() -> int:
-    return int(time.time()) - _LISTED_FOR
+def recently() -> tuple[int, int]:
+    """The range of `stream_ended_at` in which an ended row is listed.
+
+    An open range could find the unfinished rows too, but PostgreSQL then reads all of the user's rows.
+    """
+    now = int(time.time())
+    return now - _LISTED_FOR, now + _CLOCKS_DIFFER_BY
 
 
 def listing(path: str, rows: Iterable[tuple[Any, str, str]]) -> StreamResponse:

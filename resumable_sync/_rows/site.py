@@ -85,7 +85,7 @@ class Site:
 
         def listing(**_: object) -> Response:
             keep_session(request.environ)
-            found = self.table(model).listed(_selected(visible), routes.listed_since())
+            found = self.table(model).listed(_selected(visible), routes.recently())
             return as_response(routes.listing(request.script_root + request.path, found))
 
         def follow(stream_id: str, **_: object) -> Response:

@@ -17,7 +17,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 from .._context import ResumableStreamContext, engine_of
 from .._engine import Engine
 from .._request.surroundings import Surroundings
-from .table import Result, Row
+from .table import NOT_ENDED, Result, Row
 
 _LOOKUPS: dict[str, Callable[[Any, Any], Any]] = {
     "": operator.eq,
@@ -87,13 +87,14 @@ class SqlTable:
     def unfinished(self, **where: Any) -> list[Row]:
         return self.load(with_text=False, **where)
 
-    def listed(self, select: Any, since: int) -> list[tuple[Any, str, str]]:
+    def listed(self, select: Any, recently: tuple[int, int]) -> list[tuple[Any, str, str]]:
         model, keys = self._model, [getattr(self._model, name) for name in self._key_names()]
         select = select.with_only_columns(
             model.stream_state, model.stream_id, *keys, maintain_column_froms=True
         )
+        is_listed = (model.stream_ended_at == NOT_ENDED) | model.stream_ended_at.between(*recently)
         with self._on_primary() as session:
-            found = session.execute(select.where(model.stream_ended_at >= since).order_by(None))
+            found = session.execute(select.where(is_listed).order_by(None))
             return [(key[0] if len(key) == 1 else tuple(key), state, name) for state, name, *key in found]
 
     def column(self, name: str, **where: Any) -> list[Any]:
@@ -161,6 +162,9 @@ class SqlTable:
 
     def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
         on_transaction_end(self._sessions(), on_commit, on_rollback)
+
+    def when_view_succeeds(self, work: Callable[[], object]) -> None:
+        """Never calls it: a row belongs to one session, and the source's own session has a pool."""
 
     def release(self) -> None:
         if not (session := self._sessions()).in_transaction():

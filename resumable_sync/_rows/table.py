@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 UNFINISHED = ("pending", "running")
 FINAL = ("done", "failed", "cancelled", "lost")
-# `stream_ended_at` of an unfinished row, so that one index range finds unfinished and recently ended rows.
+# `stream_ended_at` of an unfinished row, so that one index finds both unfinished and recently ended rows.
 NOT_ENDED = 2**53 - 1
 ID_LENGTH = 32
 
@@ -81,6 +81,9 @@ class Table(Protocol):
 
     def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
         """Call only in a transaction. Neither callback may query, and `on_rollback` must not wait."""
+
+    def when_view_succeeds(self, work: Callable[[], object]) -> None:
+        """Call `work` on the request's connection, before its sources begin. A table may never call it."""
 
     def release(self) -> None:
         """Give this thread's connection back before a long wait."""
