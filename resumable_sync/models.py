@@ -82,7 +82,7 @@ class StreamedModel(models.Model):
 
     def stream_response(self, request: HttpRequest) -> HttpResponseBase:
         """Return the follow route's response for this row, from a view of your own."""
-        return as_response(request, routes.follow_afresh(self._stream_table(), self, request.META))
+        return as_response(request, routes.follow_afresh(self._stream_table(), self.stream_id, request.META))
 
     @classmethod
     def from_db(cls, *args: Any, **kwargs: Any) -> Self:

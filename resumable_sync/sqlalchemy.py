@@ -63,7 +63,7 @@ class StreamedMixin:
 
     def stream_response(self) -> Response:
         """Return the follow route's response for this row, from a view of your own."""
-        return as_response(routes.follow_afresh(self._stream_table(), self, request.environ))
+        return as_response(routes.follow_afresh(self._stream_table(), self.stream_id, request.environ))
 
     def _stream_table(self) -> Any:
         return Site.current().table(type(self), object_session(self))

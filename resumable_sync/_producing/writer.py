@@ -23,7 +23,7 @@ class StreamWriter(io.TextIOBase):
     dropped without that, or `close`, ends it as `LOST`.
     """
 
-    __slots__ = ("_end", "_producer", "_services", "_writes")  # on an io class, slots are faster
+    __slots__ = ("_end", "_has_waited", "_producer", "_services", "_writes")  # these are faster on a file
 
     encoding = "utf-8"
     errors = "strict"
@@ -33,6 +33,7 @@ class StreamWriter(io.TextIOBase):
         self._services = services
         self._producer = producer
         self._end: End | None = None  # how it was first closed
+        self._has_waited = False  # for a whole lease, for its end to be stored
         self._writes: list[None] = []  # an item for each write in progress; unlike a count, it needs no lock
 
     @property
@@ -71,6 +72,9 @@ class StreamWriter(io.TextIOBase):
         try:
             if not self._end and self._producer.add((text,), "writer"):
                 return len(text)
+        except BaseException:  # a signal handler may have raised before the chunk's send was arranged
+            self._producer.job.send()
+            raise
         finally:
             self._writes.pop()
         raise self._refusal()
@@ -130,9 +134,10 @@ class StreamWriter(io.TextIOBase):
         return end.phase if (end := self._producer.state.end) else None
 
     def _wait(self) -> None:
-        if on_shared_thread():
+        if on_shared_thread() or self._has_waited:
             return
         if not self._producer.wait_until_settled(self._services.options.lease):
+            self._has_waited = True
             stream_id = self._producer.keys.stream_id
             logger.warning("The end of stream %r is not stored yet; retrying in the background", stream_id)
 

@@ -63,7 +63,7 @@ class Answer:
 
     def load_ahead(self) -> None:
         """Load the source's row on the request's connection, so that the source need not open one for it."""
-        with suppress(Exception):  # such as in an event loop. The source then loads the row itself.
+        with suppress(Exception):  # the source then loads the row itself, and reports what goes wrong
             if not (self.attempt or self.table.in_transaction()):
                 self._loaded_ahead = self.table.load(stream_id=self.keys.stream_id)
 

@@ -4,7 +4,7 @@ import contextvars
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from django.db import IntegrityError, connections, transaction
@@ -103,8 +103,9 @@ class DjangoTable:
         on_transaction_end(connections[self._alias], on_commit, on_rollback)
 
     def when_view_succeeds(self, work: Callable[[], object]) -> None:
-        if view := running_view():
-            view.on_success(work)
+        # Under ASGI, a view's success is noted in the event loop, which must not query.
+        if (view := running_view()) and not hasattr(view.request, "scope"):
+            view.on_success(partial(self.without_request, work))
 
     def release(self) -> None:
         release_connections()

@@ -65,10 +65,10 @@ def follow(table: Table, row: Row | None, environ: Mapping[str, Any]) -> StreamR
     return exchange.respond(row.stream_id, headers)
 
 
-def follow_afresh(table: Table, row: Row, environ: Mapping[str, Any]) -> StreamResponse:
+def follow_afresh(table: Table, stream_id: str | None, environ: Mapping[str, Any]) -> StreamResponse:
     """As `follow`, but reload the row first: the app's instance may be stale or from a replica."""
-    rows = table.load(pk=table.pk_of(row), with_text=False)
-    return follow(table, rows[0] if rows and rows[0].stream_id else None, environ)
+    rows = table.load(stream_id=stream_id, with_text=False) if stream_id else []
+    return follow(table, next(iter(rows), None), environ)
 
 
 def stop(table: Table, row: Row) -> StreamResponse:

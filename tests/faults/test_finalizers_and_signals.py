@@ -273,3 +273,26 @@ def test_a_finalizer_may_write_while_the_sender_holds_the_lock(connect):
     with (context := connect()).writer("s") as writer, writer._producer._lock:
         writer.write("a")
     assert context.snapshot("s").text == "a"
+
+
+def test_text_is_still_sent_after_a_write_that_was_interrupted_while_arranging_that(connect):
+    def interrupted(awaited):
+        job.is_arranged = True
+        raise KeyboardInterrupt
+
+    with (context := connect(lease=600)).writer("another"):  # a new subscription would also send the text
+        connect().cancel("another", wait=True)
+    with context.writer("s") as writer:
+        with patch.object(job := writer._producer.job, "send_soon", interrupted):
+            pytest.raises(KeyboardInterrupt, writer.write, "a")
+        writer.write("b")
+        wait_until(lambda: context.info("s").length == 2)
+
+
+@pytest.mark.parametrize("how", ["release", "close"])
+def test_a_writer_waits_out_an_outage_only_once(connect, own_server, how):
+    writer = connect(own_server.url, lease=0.5).writer("s")
+    own_server.stop()
+    with patch("resumable_sync._producing.writer.logger") as logger, writer:
+        getattr(writer, how)()
+    assert logger.warning.call_count == 1

@@ -294,6 +294,10 @@ def test_each_tenants_rows_are_started_and_swept_in_its_schema(project, postgres
         request = RequestFactory().get("/streams/", HTTP_HOST="two.test")
         get_wsgi_application()(request.environ, lambda *_: None).close()
         wait_until(lambda: row_of(tenants[1])[0] == "done")
+        with tenant_context(tenants[0]):
+            row = Message.objects.get()
+        with tenant_context(tenants[1]):  # which has another row with the same primary key
+            assert row.stream_response(request).status_code == 404
         say(list(map(row_of, tenants)))
     """
     url, apps = (
@@ -413,3 +417,42 @@ def test_a_poll_keeps_its_connection_and_a_held_response_gives_it_back(project):
         say(kept)
     """
     assert project(PLAIN, code) == [True, False]
+
+
+@pytest.mark.parametrize("kind", ["wsgi", "asgi"])
+def test_a_source_gets_its_row_as_the_view_left_it_and_nothing_of_the_request(project, kind):
+    models = """
+        from django.utils.translation import get_language
+
+        class Message(StreamedModel):
+            question = models.TextField()
+
+            def __init__(self, *args, **kwargs):
+                super().__init__(*args, **kwargs)
+                self.language = get_language()
+
+            def stream_source(self):
+                from django.db import connection
+                return [f"{self.question} {self.language} {bool(connection.connection)}"]
+    """
+    urls = """
+        from django.http import HttpResponse
+        from django.utils import translation
+
+        def ask(request):
+            translation.activate("fr")
+            (row := Message(question="first")).start_stream()
+            Message.objects.update(question="edited")
+            return HttpResponse()
+
+        urlpatterns = [path("", ask)]
+    """
+    code = f"""
+        import asyncio
+        from django.test import AsyncClient
+        os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"  # so that a query in the event loop would succeed
+        Client().post("/") if {kind == "wsgi"} else asyncio.run(AsyncClient().post("/"))
+        say(finish(Message.objects.get()))
+    """
+    has_own_connection = kind == "asgi"
+    assert project(models, code, urls=urls) == ["done", f"edited en-us {has_own_connection}"]
