@@ -91,10 +91,15 @@ class StreamedModel(models.Model):
         return row
 
     def refresh_from_db(self, using: Any = None, fields: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Reload the fields as Django does, which shows an ending that was saved in the meantime."""
         super().refresh_from_db(using, fields, *args, **kwargs)
         self._note_saved_text(fields)
 
     def save(self, *args: Any, **kwargs: Any) -> None:
+        """Save as Django does, but keep what the database has in the stream's columns.
+
+        `stream_text` is written only if you changed it.
+        """
         super().save(*args, **kwargs)
         self._note_saved_text(kwargs.get("update_fields"))
 

@@ -283,8 +283,9 @@ def test_text_is_still_sent_after_a_write_that_was_interrupted_while_arranging_t
     with (context := connect(lease=600)).writer("another"):  # a new subscription would also send the text
         connect().cancel("another", wait=True)
     with context.writer("s") as writer:
-        with patch.object(job := writer._producer.job, "send_soon", interrupted):
-            pytest.raises(KeyboardInterrupt, writer.write, "a")
+        job = writer._producer.job
+        with patch.object(job, "send_soon", interrupted), pytest.raises(KeyboardInterrupt):
+            writer.write("a")
         writer.write("b")
         wait_until(lambda: context.info("s").length == 2)
 

@@ -1,16 +1,24 @@
 """Runs every Python snippet in the docs, a page to a process, and then uses what the page made."""
 
-import inspect
 import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
 
 import pytest
-from support.docs import snippets
-from support.processes import ROOT
+from support.docs import snippet, snippets
+from support.processes import ROOT, free_port, program, running
+from support.waiting import wait_until
 
 import resumable_sync
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
-RUN_ELSEWHERE = ["docs/rows.md", "docs/guide-agents.md"]  # by tests/rows: their snippets are projects' files
+# Their snippets are projects' files, which tests/rows and tests/web/test_tutorials.py run.
+RUN_ELSEWHERE = ["docs/rows.md", "docs/guide-agents.md", "docs/tutorial-django.md", "docs/tutorial-flask.md"]
+TEXT_ID = "[0-9a-f]{12}"
 BEFORE = {
     "docs/guide-job-log.md": "os.environ.update(CELERY_CONFIG_MODULE='apps.eager')",
     "docs/guide-chat.md": """
@@ -106,9 +114,12 @@ client.post("/answers/a", json={"question": "hi"})
 assert "data: hi" in client.get("/answers/a").text
 assert client.post("/answers/a/stop").json == {"stopped": False}
 """,
-    "docs/celery.md": 'assert "Account 7" in "".join(context.resume_existing_stream(stream_id))',
+    "docs/celery.md": """
+from support.docs import snippets
+assert ["".join(context.resume_existing_stream(stream_id))] == snippets("docs/celery.md", "text")
+""",
     "docs/http.md": """
-body = application({"PATH_INFO": "/a"}, lambda status, headers: None)
+body = application({"PATH_INFO": "/events/a"}, lambda status, headers: None)
 assert b"data: Hello" in b"".join(body)
 """,
     "docs/backends.md": """
@@ -124,7 +135,7 @@ assert result.wasSuccessful() and result.testsRun == 1
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page) and page not in RUN_ELSEWHERE])
-def test_snippets(page, child, own_server):
+def test_snippets(page, child, own_server, tmp_path):
     setting = """
 os.environ.update(UPSTASH_REDIS_REST_URL="http://127.0.0.1", UPSTASH_REDIS_REST_TOKEN="unused")
 tokens = str.split
@@ -137,7 +148,29 @@ report_to, sys.stdout = sys.stdout, sys.stderr
         AFTER[page],
         "print('true', file=report_to, flush=True)",
     ]
-    assert child("\n".join(code), url=own_server.url).hear(90)
+    assert child("\n".join(code), url=own_server.url, cwd=tmp_path).hear(90)
+
+
+def test_the_sample_responses_are_real():
+    port, text_ids = free_port(), {}  # the random id in the page, and the one in this run
+    server = [sys.executable, "-m", "gunicorn", "--threads", "4", "--bind", f"127.0.0.1:{port}", "app"]
+
+    def is_as_shown(sample):
+        command, _, shown = sample.removeprefix("$ ").replace(":8000", f":{port}").partition("\n")
+        command = re.sub(TEXT_ID, lambda found: text_ids[found[0]], command)
+        arguments = [program("curl"), "--noproxy", "*", *shlex.split(command)[1:]]
+        got = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+        text_ids.update(zip(re.findall(TEXT_ID, shown), re.findall(TEXT_ID, got), strict=False))
+        shown, got = (re.sub(rf"{TEXT_ID}|Date: .*|retry: \d+", "?", text).strip() for text in (shown, got))
+        return got == shown
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "app.py").write_text(snippet("docs/http.md", "# app.py"))
+        with running(server, port=port, env={"REDIS_URL": "memory://"}, cwd=folder):
+            samples = snippets("docs/http.md", "console")
+            assert len(samples) == 5
+            for sample in samples:
+                wait_until(partial(is_as_shown, sample), 30)  # a poll may come before the first chunk
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
@@ -152,9 +185,23 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def test_every_public_name_has_a_docstring():
-    things = [getattr(resumable_sync, name) for name in resumable_sync.__all__]
-    members = [member for thing in things for name, member in vars(thing).items() if name[0] != "_"]
-    functions = [each for each in members if inspect.isfunction(each) or isinstance(each, property)]
-    assert [each for each in things + functions if not each.__doc__] == []
+def test_every_public_name_has_a_docstring(child):
+    code = """
+        import django, importlib, inspect
+        from django.conf import settings
+        settings.configure()
+        django.setup()
+        names = "", ".celery", ".django", ".flask", ".http", ".models", ".opentelemetry", ".sqlalchemy"
+        modules = [importlib.import_module(f"resumable_sync{name}") for name in names]
+        things = [getattr(module, name) for module in modules for name in module.__all__]
+        classes = [each for each in things if inspect.isclass(each)]
+        members = [member for each in classes for name, member in vars(each).items() if name[0] != "_"]
+        members = [each.fget if isinstance(each, property) else each for each in members]
+        functions = list(filter(inspect.isfunction, things + members))
+        ours = [each for each in classes + functions if each.__module__.startswith("resumable_sync")]
+        # A dataclass or a model with no docstring is given its signature as one.
+        openings = {each: (each.__doc__ or "").partition("(")[0] for each in ours}
+        say([each.__qualname__ for each, opening in openings.items() if opening in ("", each.__name__)])
+    """
+    assert child(code).hear(60) == []
     assert repr(resumable_sync.StreamFailed("17")) == """StreamFailed("stream '17' failed")"""

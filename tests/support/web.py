@@ -150,7 +150,7 @@ def nginx(*upstream_ports, read_timeout=60):
             http {{
                 {paths} access_log off; proxy_read_timeout {read_timeout}s; gzip on; gzip_types *;
                 upstream app {{ {servers} }}
-                server {{ listen 127.0.0.1:{port}; {snippet("docs/deployment.md", "proxy_pass", "nginx")} }}
+                server {{ listen 127.0.0.1:{port}; {snippet("docs/production.md", "proxy_pass", "nginx")} }}
             }}""")
         with running([program("nginx"), "-e", "stderr", "-c", f"{folder}/conf"], port=port) as process:
             yield f"http://127.0.0.1:{port}", process
