@@ -11,7 +11,7 @@ _CHUNK_BYTES = 64  # what Python spends on a str beyond its characters
 
 
 class LocalFeed(Feed):
-    __slots__ = ("_limit", "_room_until", "_surrogates", "first_chunk_at", "replaced")
+    __slots__ = ("_held", "_limit", "_room_until", "first_chunk_at", "replaced")
 
     def __init__(self, keys: Keys, claim: Claim, limit: int, earlier: list[str]) -> None:
         """`earlier` is all of the text that the claim has kept, or empty if that is left to the log."""
@@ -21,7 +21,7 @@ class LocalFeed(Feed):
         )
         self.replaced = claim.replaced  # readers may have seen an earlier text of this stream
         self._limit = max(limit, length)
-        self._surrogates: SurrogateJoiner | None = None  # only while it holds a chunk
+        self._held = ""  # a chunk that ends in half a character, and waits for the other half
         self.first_chunk_at, self._room_until = 0.0, -1
         for chunk in earlier:
             self.add(chunk, joined=True)
@@ -32,7 +32,7 @@ class LocalFeed(Feed):
 
     def add(self, chunk: str, joined: bool = False) -> bool:
         """Returns False if the text would be too long."""
-        if (self._surrogates or (not chunk.isascii() and has_half(chunk))) and not joined:
+        if (self._held or (not chunk.isascii() and has_half(chunk))) and not joined:
             return self._add_joined(chunk)
         size = len(chunk)
         if self.end + size > self._room_until or len(self.tail) >= SEGMENT_CHUNKS:
@@ -42,15 +42,15 @@ class LocalFeed(Feed):
             if self.tail:
                 self.start_segment()
             self._room_until = min(self.full_at, self._limit)
-        # Keep these two lines together. Celery's soft time limit can raise at any call, but not between them.
+        # Keep these lines together. Celery's soft time limit can raise at any call, but not between them.
+        self._held = ""  # a held chunk is always the next to be added
         self.end += size
         self.tail.append(chunk)
         return True
 
     def add_held(self) -> bool:
         """Add the chunk that was held for a character's second half, which will not come now."""
-        joiner, self._surrogates = self._surrogates, None
-        return not joiner or self.add(joiner.held, joined=True)
+        return not self._held or self.add(self._held, joined=True)
 
     def bytes_from(self, offset: int) -> int:
         """An estimate of the memory that the full segments from there on take."""
@@ -66,7 +66,7 @@ class LocalFeed(Feed):
         return total
 
     def _add_joined(self, chunk: str) -> bool:
-        joiner = self._surrogates or SurrogateJoiner()
-        ready = joiner.push(chunk)
-        self._surrogates = joiner if joiner.held else None
-        return all(self.add(each, joined=True) for each in ready)
+        joiner = SurrogateJoiner(self._held)
+        fits = all(self.add(each, joined=True) for each in joiner.push(chunk))
+        self._held = joiner.held
+        return fits

@@ -10,8 +10,8 @@ class SurrogateJoiner:
 
     __slots__ = ("held",)
 
-    def __init__(self) -> None:
-        self.held = ""
+    def __init__(self, held: str = "") -> None:
+        self.held = held
 
     def push(self, chunk: str) -> list[str]:
         """The chunks that are now ready."""

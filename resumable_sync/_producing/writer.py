@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from threading import get_ident
 from types import TracebackType
 from typing import Self
 
@@ -15,6 +16,8 @@ from .current import CurrentStream
 from .producer import Producer
 from .state import End
 
+_WORTH_A_WAIT = (Phase.DONE, Phase.CANCELLED, Phase.FAILED, Phase.PENDING)  # the endings that a writer stores
+
 
 class StreamWriter(io.TextIOBase):
     """A text file that pushes into a stream, from any number of threads.
@@ -23,7 +26,7 @@ class StreamWriter(io.TextIOBase):
     dropped without that, or `close`, ends it as `LOST`.
     """
 
-    __slots__ = ("_end", "_has_waited", "_producer", "_services", "_writes")  # these are faster on a file
+    __slots__ = ("_end", "_has_waited", "_producer", "_services", "_writing")  # these are faster on a file
 
     encoding = "utf-8"
     errors = "strict"
@@ -34,7 +37,7 @@ class StreamWriter(io.TextIOBase):
         self._producer = producer
         self._end: End | None = None  # how it was first closed
         self._has_waited = False  # for a whole lease, for its end to be stored
-        self._writes: list[None] = []  # an item for each write in progress; unlike a count, it needs no lock
+        self._writing: list[int] = []  # the threads that are in `write`
 
     @property
     def name(self) -> str:
@@ -66,17 +69,19 @@ class StreamWriter(io.TextIOBase):
         """
         if text is None:
             raise TypeError("a chunk must be a str, not NoneType")
-        if self._writes and self._producer.is_locked_by_caller:  # Python's buffered files refuse this too
+        thread = get_ident()
+        if thread in self._writing and self._producer.is_locked_by_caller:  # Python's files refuse this too
             raise RuntimeError("a finalizer or a signal handler cannot write in the middle of another write")
-        self._writes.append(None)
+        self._writing.append(thread)
         try:
             if not self._end and self._producer.add((text,), "writer"):
                 return len(text)
-        except BaseException:  # a signal handler may have raised before the chunk's send was arranged
+        except BaseException:  # a signal handler may have raised before the chunk was passed on
             self._producer.job.send()
+            self._producer.feed.wake()
             raise
         finally:
-            self._writes.pop()
+            self._writing.remove(thread)
         raise self._refusal()
 
     def writable(self) -> bool:
@@ -126,7 +131,7 @@ class StreamWriter(io.TextIOBase):
         if in_finalizer or producer.is_locked_by_caller:  # this thread may hold any lock
             if not producer.state.end:
                 self._services.scheduler.call_at(0, finish)
-        elif producer.finish(first) or self._phase in (Phase.CANCELLED, Phase.FAILED, Phase.PENDING):
+        elif producer.finish(first) or self._phase in _WORTH_A_WAIT:
             self._wait()
 
     @property

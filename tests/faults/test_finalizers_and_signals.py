@@ -297,3 +297,59 @@ def test_a_writer_waits_out_an_outage_only_once(connect, own_server, how):
     with patch("resumable_sync._producing.writer.logger") as logger, writer:
         getattr(writer, how)()
     assert logger.warning.call_count == 1
+
+
+def test_a_reader_here_is_still_woken_after_an_interrupted_write(connect):
+    context = connect(lease=600)
+    for name, interrupted_by in interruptions():
+        with context.writer(name) as writer:
+            reader, feed = context.resume_existing_stream(name), writer._producer.feed
+            first = background(next, reader)
+            wait_until(lambda feed=feed: feed.awaited)
+            with suppress(Interrupt), interrupted_by(interrupt):
+                writer.write("a")
+            writer.write("b")
+            assert first.result(5) in ("a", "b")
+
+
+@pytest.mark.parametrize("chunk", ["\ude00", "\ude00 more", "\ude00 and \ud83d", "other"])
+def test_an_interrupted_write_keeps_a_chunk_that_waited_for_its_second_half(connect, chunk):
+    context = connect()
+    for name, interrupted_by in interruptions():
+        with context.writer(name) as writer:
+            writer.write("accepted \ud83d")
+            with suppress(Interrupt), interrupted_by(interrupt):
+                writer.write(chunk)
+        assert context.snapshot(name).text.count("accepted") == 1
+
+
+def test_an_interrupted_close_keeps_a_chunk_that_waited_for_its_second_half(connect):
+    context = connect()
+    for name, interrupted_by in interruptions():
+        feed = (writer := context.writer(name))._producer.feed
+        writer.write("accepted \ud83d")
+        with suppress(Interrupt), interrupted_by(interrupt):
+            feed.add_held()
+        writer.close()
+        assert context.snapshot(name).text.count("accepted") == 1
+
+
+def test_a_second_close_also_waits_for_the_end_to_be_stored(connect, proxy):
+    writer = connect(proxy.url, lease=600).writer("s")
+    proxy.cut()
+    with patch.object(writer._producer, "wait_until_settled") as wait:
+        writer.close()
+        writer.close()
+    proxy.mend()
+    assert wait.call_count == 2
+
+
+def test_a_finalizer_on_the_sender_may_write_while_another_thread_is_in_a_write(connect):
+    with (context := connect()).writer("s") as writer:
+        with (producer := writer._producer)._lock:
+            producer.yielded_at = 0
+            other = background(writer.write, "b")
+            wait_until(lambda: producer.yielded_at)
+            writer.write("a")
+        other.result(5)
+    assert context.snapshot("s").text == "ab"
