@@ -142,9 +142,7 @@ class Surroundings:
             if self._django:
                 self._django.watch_transactions(gate)
             if self._view:
-                if self._flask:
-                    self._view.on_success(self._flask.copy_g_again)
-                self._view.hold(gate)
+                self._view.hold(gate, self._flask and self._flask.copy_g_again)
 
     def note_refused(self, timeout: float) -> None:
         """The view has failed. Its transaction may yet commit, and is awaited for `timeout` seconds."""

@@ -27,7 +27,7 @@ class View:
         self.request = request  # only under Django; Flask keeps its request in a context variable
         self.over = over
         self.began = time.monotonic()
-        self._on_success: list[Callable[[], object]] = []
+        self._on_success: list[Callable[[], object]] = []  # called before the sources begin
         self._gates: list[Gate] = []
         self._calls = 0
         self._failed = self._answered = False
@@ -63,15 +63,10 @@ class View:
                 self._decide(gate)
         return [gate for gate in gates if gate.opened is False]
 
-    def on_success(self, callback: Callable[[], object]) -> None:
-        """Call it when the view has succeeded, before the sources begin. If the view is over, do nothing."""
+    def hold(self, gate: "Gate", on_success: Callable[[], object] | None) -> None:
         with self._lock:
             if not self.over:
-                self._on_success.append(callback)
-
-    def hold(self, gate: "Gate") -> None:
-        with self._lock:
-            if not self.over:
+                self._on_success += [on_success] if on_success else []
                 return self._gates.append(gate)
         self._decide(gate)  # the view ended while one of its threads made the claim
 

@@ -7,7 +7,6 @@ so any number of processes may try it at any time. The first save of a final sta
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -42,7 +41,7 @@ class Step(Enum):
 
 
 class Answer:
-    """Manages one row's stream. It shares no model instance with the app, so any thread may call it."""
+    """Manages one row's stream. It holds no model instance, so any thread may call it."""
 
     def __init__(self, table: Table, row: Row, stream_id: str | None = None) -> None:
         self.table = table
@@ -59,13 +58,6 @@ class Answer:
         self._recovers = bool(row.stream_recovers)
         self._is_stopping = bool(row.stream_stopping)
         self._calls_stream_ended = table.has_stream_ended
-        self._loaded_ahead: list[Row] = []
-
-    def load_ahead(self) -> None:
-        """Load the source's row on the request's connection, so that the source need not open one for it."""
-        with suppress(Exception):  # the source then loads the row itself, and reports what goes wrong
-            if not (self.attempt or self.table.in_transaction()):
-                self._loaded_ahead = self.table.load(stream_id=self.keys.stream_id)
 
     def source(self) -> Any:
         """The producer's source. It loads the row afresh, since it may run in any process."""
@@ -77,8 +69,7 @@ class Answer:
                 wait([self.in_background(self._note_running)], _NOTE_WAIT)
             else:
                 self._note_running()
-        rows, self._loaded_ahead = self._loaded_ahead or table.load(stream_id=stream_id), []
-        if not rows:
+        if not (rows := table.load(stream_id=stream_id)):
             raise LookupError(f"the row of stream {stream_id!r} was deleted, or was never committed")
         if rows[0].stream_state not in UNFINISHED or rows[0].stream_stopping:
             # The row has ended or is being stopped, but Redis does not know. Cancel the stream there too.

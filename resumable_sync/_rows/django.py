@@ -4,7 +4,7 @@ import contextvars
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from django.db import IntegrityError, connections, transaction
@@ -22,7 +22,7 @@ from django.urls import (
 from .._context import ResumableStreamContext, engine_of
 from .._engine import Engine
 from .._request.django import on_transaction_end, release_connections
-from .._request.surroundings import Surroundings, running_view
+from .._request.surroundings import Surroundings
 from .table import Result, Row
 
 
@@ -101,11 +101,6 @@ class DjangoTable:
 
     def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
         on_transaction_end(connections[self._alias], on_commit, on_rollback)
-
-    def when_view_succeeds(self, work: Callable[[], object]) -> None:
-        # Under ASGI, a view's success is noted in the event loop, which must not query.
-        if (view := running_view()) and not hasattr(view.request, "scope"):
-            view.on_success(partial(self.without_request, work))
 
     def release(self) -> None:
         release_connections()

@@ -163,9 +163,6 @@ class SqlTable:
     def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
         on_transaction_end(self._sessions(), on_commit, on_rollback)
 
-    def when_view_succeeds(self, work: Callable[[], object]) -> None:
-        """Never calls it: a row belongs to one session, and the source's own session has a pool."""
-
     def release(self) -> None:
         if not (session := self._sessions()).in_transaction():
             return

@@ -49,7 +49,6 @@ def start(table: Table, row: Row, limits: Limits) -> None:
         )
         if isinstance(claimed, Phase):
             raise StreamExists(answer.keys.stream_id)
-        table.when_view_succeeds(answer.load_ahead)
 
     _begin(table, row, limits, claim, stream_state="running", stream_attempt=1)
 

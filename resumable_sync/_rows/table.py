@@ -82,9 +82,6 @@ class Table(Protocol):
     def on_transaction_end(self, on_commit: Callable[[], object], on_rollback: Callable[[], object]) -> None:
         """Call only in a transaction. Neither callback may query, and `on_rollback` must not wait."""
 
-    def when_view_succeeds(self, work: Callable[[], object]) -> None:
-        """Call `work` on the request's connection, before its sources begin. A table may never call it."""
-
     def release(self) -> None:
         """Give this thread's connection back before a long wait."""
 

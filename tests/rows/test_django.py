@@ -422,18 +422,19 @@ def test_a_poll_keeps_its_connection_and_a_held_response_gives_it_back(project):
 @pytest.mark.parametrize("kind", ["wsgi", "asgi"])
 def test_a_source_gets_its_row_as_the_view_left_it_and_nothing_of_the_request(project, kind):
     models = """
+        import threading
         from django.utils.translation import get_language
 
         class Message(StreamedModel):
             question = models.TextField()
+            current = threading.local()
 
             def __init__(self, *args, **kwargs):
                 super().__init__(*args, **kwargs)
-                self.language = get_language()
+                self.seen = f"{get_language()} {getattr(self.current, 'user', None)}"
 
             def stream_source(self):
-                from django.db import connection
-                return [f"{self.question} {self.language} {bool(connection.connection)}"]
+                return [f"{self.question} {self.seen}"]
     """
     urls = """
         from django.http import HttpResponse
@@ -441,6 +442,7 @@ def test_a_source_gets_its_row_as_the_view_left_it_and_nothing_of_the_request(pr
 
         def ask(request):
             translation.activate("fr")
+            Message.current.user = "the visitor"
             (row := Message(question="first")).start_stream()
             Message.objects.update(question="edited")
             return HttpResponse()
@@ -450,9 +452,7 @@ def test_a_source_gets_its_row_as_the_view_left_it_and_nothing_of_the_request(pr
     code = f"""
         import asyncio
         from django.test import AsyncClient
-        os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"  # so that a query in the event loop would succeed
         Client().post("/") if {kind == "wsgi"} else asyncio.run(AsyncClient().post("/"))
         say(finish(Message.objects.get()))
     """
-    has_own_connection = kind == "asgi"
-    assert project(models, code, urls=urls) == ["done", f"edited en-us {has_own_connection}"]
+    assert project(models, code, urls=urls) == ["done", "edited en-us None"]
