@@ -24,7 +24,7 @@ def sweep_if_due(find_key: Callable[[], Hashable], make_table: Callable[[], Tabl
         if table := make_table():
             _in_background(table, partial(_sweep_twice, table))
     except Exception:
-        logger.exception("The look at unfinished rows could not begin")
+        logger.exception("The check of unfinished rows could not begin")
 
 
 def sweep_and_wait(tables: Iterable[Table]) -> int:
@@ -41,7 +41,7 @@ def sweep_and_wait(tables: Iterable[Table]) -> int:
 
 
 def _in_background(table: Table, work: Callable[[], object]) -> None:
-    call = partial(table.surroundings().call, "The look at unfinished rows", work)
+    call = partial(table.surroundings().call, "The check of unfinished rows", work)
     table.engine.services.user_threads.spawn_soon(call)
 
 

@@ -115,7 +115,7 @@ def test_apache_leaves_time_to_save_what_is_running(server, connect):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["uwsgi"], ["uwsgi", "--lazy-apps"], ["uwsgi one thread"]], ids=" ".join
+    "arguments", [["uwsgi"], ["uwsgi", "--lazy-apps"], ["uwsgi one thread"], ["uwsgi gevent"]], ids=" ".join
 )
 @pytest.mark.parametrize(
     "headers", [{}, {"Accept": "text/event-stream"}], ids=["held for good", "reconnects"]
