@@ -140,7 +140,7 @@ def _digest(argument: str, name: object) -> str | None:
     if name is None:
         return None
     if isinstance(name, bool) or not isinstance(name, str | int | UUID):
-        raise TypeError(f"{argument} must be a str, such as 'chat:7', not {type(name).__name__}")
+        raise TypeError(f"{argument} must be a str, an int or a UUID, not {type(name).__name__}")
     if name == "":
         raise ValueError(f"{argument} must not be empty")
     return hashlib.sha256(str(name).encode(errors="surrogatepass")).hexdigest()[:40]

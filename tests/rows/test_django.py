@@ -18,6 +18,7 @@ def test_the_documented_app(project, tmp_path):
     (templates := tmp_path / "chat/templates").mkdir(parents=True)
     (templates / "chat.html").write_text(snippet("docs/rows.md", "{% load", "html"))
     (tmp_path / "chat/tasks.py").write_text(snippet("docs/rows.md", "chat/tasks.py"))
+    (tmp_path / "chat/limits.py").write_text(snippet("docs/rows.md", "start_if_allowed"))
     code = """
         import celery, chat.models, re, threading
         may_answer = threading.Event()
@@ -36,10 +37,17 @@ def test_the_documented_app(project, tmp_path):
         stops = [strict.post(f"{url}/stop", headers=each).status_code for each in ({}, {header: token})]
         celery.current_app.conf.task_always_eager = True
         ask_later(Message(user=user, question="c d"))
-        say([stops, list(Message.objects.values_list("stream_state", "stream_text"))])
+        rows = list(Message.objects.values_list("stream_state", "stream_text"))
+        may_answer.clear()
+        from chat.limits import start_if_allowed
+        allowed = [start_if_allowed(Message(user=user)) for _ in range(3)]
+        may_answer.set()
+        say([stops, rows, allowed])
     """
     models, urls = snippet("docs/rows.md", "chat/models.py"), snippet("docs/rows.md", "chat/urls.py")
-    assert project(models, code, urls=urls) == [[403, 200], [["done", "a<b>"], ["done", "cd"]]]
+    stops, rows, allowed = project(models, code, urls=urls)
+    assert (stops, allowed) == ([403, 200], [True, True, False])
+    assert rows == [["done", "a<b>"], ["done", "cd"]]
 
 
 @pytest.mark.parametrize("database", DATABASES)

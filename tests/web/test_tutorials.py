@@ -15,6 +15,7 @@ import pytest
 from playwright.sync_api import expect
 from support.docs import snippet
 from support.model import openai_part
+from support.node import modules
 from support.processes import ROOT, free_port, listening, program, running
 from support.waiting import wait_until
 
@@ -67,7 +68,9 @@ class Reader:
     def run(self, line):
         if line.startswith(("python3 -m venv", ". .venv", "pip install", "export REDIS_URL")):
             return ""  # the test's own environment has the packages, and its own Redis
-        if line.startswith("export "):
+        if line.startswith("npm install"):
+            (self.folder / "node_modules").symlink_to(modules())
+        elif line.startswith("export "):
             self.env.update(each.split("=") for each in line.split()[1:])
         elif address := next((option for start, option in SERVERS.items() if line.startswith(start)), None):
             self.server_line = f"exec {line} {address.format(self.port)}"
@@ -156,6 +159,10 @@ def test_a_tutorial(name, stack, own_server, tmp_path, page):
     model.may_finish.set()
     expect(answer).to_have_text("Story 3.", timeout=90_000)
     expect(answer).to_have_attribute("state", "done")
+
+    reader.server.close()
+    reader.do(8)
+    expect(ask(page, "Say **this**").locator("strong")).to_have_text("this")
 
 
 def test_the_app_in_readme(tmp_path, page):
