@@ -67,6 +67,7 @@ class LocalFeed(Feed):
 
     def _add_joined(self, chunk: str) -> bool:
         joiner = SurrogateJoiner(self._held)
-        fits = all(self.add(each, joined=True) for each in joiner.push(chunk))
+        if not all(self.add(each, joined=True) for each in joiner.push(chunk)):
+            return False
         self._held = joiner.held
-        return fits
+        return True

@@ -353,3 +353,26 @@ def test_a_finalizer_on_the_sender_may_write_while_another_thread_is_in_a_write(
             writer.write("a")
         other.result(5)
     assert context.snapshot("s").text == "ab"
+
+
+@pytest.mark.parametrize("outer", ["write", "close"])
+def test_a_close_in_the_middle_of_a_writers_call_does_not_wait_for_that_call(connect, outer):
+    context = connect(lease=600)
+
+    def interrupt_a_call(writer, interrupted_by):
+        with interrupted_by(writer.close), suppress(ValueError):
+            writer.write("a") if outer == "write" else writer.close()
+
+    for name, interrupted_by in interruptions():
+        background(interrupt_a_call, writer := context.writer(name), interrupted_by).result(10)
+        writer.close()
+        assert context.has_existing_stream(name) == "done"
+
+
+@pytest.mark.parametrize("refused", ["x", "x\ud83d"])
+def test_a_close_that_races_a_write_past_the_limit_does_not_make_a_short_text_done(connect, refused):
+    writer = (context := connect(max_stream_size=10)).writer("s")
+    writer.writelines(["12345678", "held\ud83d"])
+    assert not writer._producer.feed.add(refused)  # its thread has yet to fail the stream
+    writer.close()
+    assert context.has_existing_stream("s") == "failed"
