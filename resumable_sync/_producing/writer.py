@@ -26,7 +26,7 @@ class StreamWriter(io.TextIOBase):
     dropped without that, or `close`, ends it as `LOST`.
     """
 
-    __slots__ = ("_callers", "_end", "_has_waited", "_producer", "_services")  # these are faster on a file
+    __slots__ = ("_closing", "_end", "_has_waited", "_producer", "_services", "_writing")  # for speed
 
     encoding = "utf-8"
     errors = "strict"
@@ -37,7 +37,8 @@ class StreamWriter(io.TextIOBase):
         self._producer = producer
         self._end: End | None = None  # how it was first closed
         self._has_waited = False  # for a whole lease, for its end to be stored
-        self._callers: list[int] = []  # the threads that are in the middle of a write or a close
+        self._writing: list[int] = []  # the threads that are in `write`
+        self._closing: list[int] = []  # the threads that are in `_close`
 
     @property
     def name(self) -> str:
@@ -70,10 +71,10 @@ class StreamWriter(io.TextIOBase):
         if text is None:
             raise TypeError("a chunk must be a str, not NoneType")
         thread = threading.get_ident()
-        if thread in self._callers and self._producer.is_locked_by_caller:  # Python's files refuse this too
+        if thread in self._writing and self._producer.is_locked_by_caller:  # Python's files refuse this too
             raise RuntimeError("a finalizer or a signal handler cannot write in the middle of another write")
         try:
-            self._callers.append(thread)
+            self._writing.append(thread)
             if not self._end and self._producer.add((text,), "writer"):
                 return len(text)
         except BaseException:  # a signal handler may have raised before the chunk was passed on
@@ -81,7 +82,7 @@ class StreamWriter(io.TextIOBase):
             self._producer.feed.wake()
             raise
         finally:
-            self._callers.remove(thread)
+            self._writing.remove(thread)
         raise self._refusal()
 
     def writable(self) -> bool:
@@ -128,18 +129,18 @@ class StreamWriter(io.TextIOBase):
 
         if not self._services.runtime.alive:
             return
-        thread = threading.get_ident()
-        if in_finalizer or thread in self._callers or producer.is_locked_by_caller:
-            # This thread was interrupted, and may hold any lock.
+        if in_finalizer or producer.is_locked_by_caller:  # this thread may hold any lock
             if not producer.state.end:
                 self._services.scheduler.call_at(0, finish)
             return
+        # A close that has interrupted another must not wait for a send that the other has yet to arrange.
+        is_nested = (thread := threading.get_ident()) in self._closing
         try:
-            self._callers.append(thread)
-            if producer.finish(first) or self._phase in _WORTH_A_WAIT:
+            self._closing.append(thread)
+            if producer.finish(first) or (self._phase in _WORTH_A_WAIT and not is_nested):
                 self._wait()
         finally:
-            self._callers.remove(thread)
+            self._closing.remove(thread)
 
     @property
     def _phase(self) -> Phase | None:

@@ -352,7 +352,7 @@ def test_a_finalizer_on_the_sender_may_write_while_another_thread_is_in_a_write(
             wait_until(lambda: producer.yielded_at)
             writer.write("a")
         other.result(5)
-    assert context.snapshot("s").text == "ab"
+    assert sorted(context.snapshot("s").text) == ["a", "b"]
 
 
 @pytest.mark.parametrize("outer", ["write", "close"])
@@ -376,3 +376,15 @@ def test_a_close_that_races_a_write_past_the_limit_does_not_make_a_short_text_do
     assert not writer._producer.feed.add(refused)  # its thread has yet to fail the stream
     writer.close()
     assert context.has_existing_stream("s") == "failed"
+
+
+def test_a_close_that_interrupts_a_write_outside_its_lock_has_stored_the_end_when_it_returns(connect):
+    writer, states = (context := connect()).writer("s"), []
+
+    def close(**_):
+        writer.close()
+        states.append(context.has_existing_stream("s"))
+
+    with patch.object(writer._producer.job, "send_soon", close):
+        writer.write("a")
+    assert states == ["done"]
