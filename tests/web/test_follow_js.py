@@ -34,6 +34,8 @@ STREAMS = {
 @pytest.fixture(scope="module")
 def proxy(server):
     with site(server, "with_flask", "gevent") as web, http_proxy(web.base_url.port) as proxy:
+        # gunicorn listens before its worker has loaded, and a slow first reply would count as trouble.
+        web.get("/s/unknown")
         yield proxy
 
 
