@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from itertools import accumulate
 
 import pytest
 import redis
@@ -115,9 +116,11 @@ def test_a_writer_as_a_handler_cannot_deadlock_with_a_client_that_logs(connect, 
                 writer.write("y")
 
         background(job).result(30)
-        wait_until(lambda: writer.offset > 20_000_001)
+        # Our own warning about the cut may come first.
+        with connect().resume_existing_stream("log", 20_000_000) as rest:
+            assert background(any, ("signing in" in text for text in accumulate(rest))).result(30)
         logging.getLogger().removeHandler(handler)
-    assert "xysigning in" in "".join(connect().resume_existing_stream("log"))
+    assert "x" * 20_000_000 + "y" in "".join(connect().resume_existing_stream("log"))
 
 
 def test_the_standard_librarys_logger_is_left_alone(connect):

@@ -238,10 +238,10 @@ def test_a_signal_handler_that_raises_while_a_write_waits_for_another_thread_los
         def hold_and_signal():
             with writer._producer._lock:
                 held.set()
-                while not left.wait(0.01):
+                while not raised.wait(0.01):
                     signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
-        held, raised, left = threading.Event(), threading.Event(), threading.Event()
+        held, raised = threading.Event(), threading.Event()
         signal.signal(signal.SIGUSR1, interrupt)
         with connect().writer("s") as writer:
             writer.write("a")
@@ -250,7 +250,6 @@ def test_a_signal_handler_that_raises_while_a_write_waits_for_another_thread_los
             try:
                 writer.write("b")
             except Exception as error:
-                left.set()
                 outcome = type(error).__name__
             writer.write("c")
         say(outcome)
