@@ -124,9 +124,10 @@ def mariadb():
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         common = ["--no-defaults", f"--datadir={folder}/data", "--innodb-log-file-size=8M"]
+        common += [f"--tmpdir={folder}"]  # servers that share one delete each other's temporary tables
         common += ["--user=root"] if os.geteuid() == 0 else []
+        subprocess.run([install, *common, "--auth-root-authentication-method=normal"], check=True)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        subprocess.run([install, *common, "--auth-root-authentication-method=normal"], check=True, **quiet)
         address = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket"]
         with running([daemon, *common, *address, "--character-set-server=utf8mb4"], port=port, **quiet):
             yield port
