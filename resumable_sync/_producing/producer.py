@@ -133,11 +133,10 @@ class Producer:
 
     def finish(self, end: End) -> bool:
         """The source has ended by itself. Returns False if the stream had been stopped before."""
-        with self._lock:
-            fits = self.state.end or self.feed.add_held()
-        if not fits:
+        finished = self.handle(Event.FINISHED, end)
+        if not self.state.end:  # a chunk that was held for a character's second half did not fit
             self._fail_at_size_limit()
-        return self.handle(Event.FINISHED, end)
+        return finished
 
     def stop(self, phase: Phase, cause: BaseException | None = None) -> bool:
         """Take no more text, and interrupt the source. Returns False if the stream had ended before."""
@@ -172,6 +171,9 @@ class Producer:
         """Take one step in the state, and do what that calls for. Returns whether the state has changed."""
         with self._lock:
             old = self.state
+            # Add a held chunk under this same lock, or a write could leave another one just before the end.
+            if event is Event.FINISHED and not old.end and not self.feed.add_held():
+                return False
             state, effects = step(old, event, detail, time.monotonic())
             self.state = state
             shorter = self._put_back_found(state.end) if self._found and state.end else None

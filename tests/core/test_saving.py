@@ -261,6 +261,24 @@ def test_a_held_half_is_added_once_when_two_threads_close_a_writer(connect, monk
     assert list(context.resume_existing_stream("s")) == ["a\ud83d"]
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(9, ("done", "ab\ud83d")), (2, ("failed", "a"))])
+def test_a_half_that_is_written_as_a_writer_closes_is_not_dropped_from_a_done_text(
+    connect, monkeypatch, limit, expected
+):
+    writer, handle = (context := connect(max_stream_size=limit)).writer("s"), Producer.handle
+
+    def write_first(producer, *args):
+        monkeypatch.undo()
+        assert producer.add(["b\ud83d"], "writer")  # as a write does that began before the close
+        return handle(producer, *args)
+
+    writer.write("a")
+    monkeypatch.setattr(Producer, "handle", write_first)
+    writer.close()
+    snapshot = context.snapshot("s")
+    assert (snapshot.state, snapshot.text) == expected
+
+
 def test_a_half_past_the_size_limit_fails_the_stream(connect):
     assert until_error(connect(max_stream_size=1).resumable_stream("s", ["a", "\ud83d"]), StreamFailed)[
         0
