@@ -48,9 +48,10 @@ class LocalFeed(Feed):
         self.tail.append(chunk)
         return True
 
-    def add_held(self) -> bool:
+    def add_held(self) -> None:
         """Add the chunk that was held for a character's second half, which will not come now."""
-        return not self._held or self.add(self._held, joined=True)
+        if self._held:
+            self.add(self._held, joined=True)
 
     def bytes_from(self, offset: int) -> int:
         """An estimate of the memory that the full segments from there on take."""
@@ -68,6 +69,8 @@ class LocalFeed(Feed):
     def _add_joined(self, chunk: str) -> bool:
         joiner = SurrogateJoiner(self._held)
         if not all(self.add(each, joined=True) for each in joiner.push(chunk)):
+            return False
+        if self.end + len(joiner.held) > self._limit:  # refused now, so that a held chunk always fits
             return False
         self._held = joiner.held
         return True

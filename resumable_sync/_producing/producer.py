@@ -106,7 +106,7 @@ class Producer:
                 except RuntimeError:  # a signal handler raised during the wait for it
                     pass
             if not fits:
-                self._fail_at_size_limit()
+                self.fail_at_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
                 return False
             if chunk and feed.awaited:
                 feed.awaited = False
@@ -132,11 +132,8 @@ class Producer:
         self.job.advance()
 
     def finish(self, end: End) -> bool:
-        """The source has ended by itself. Returns False if the stream had been stopped before."""
-        finished = self.handle(Event.FINISHED, end)
-        if not self.state.end:  # a chunk that was held for a character's second half did not fit
-            self._fail_at_size_limit()
-        return finished
+        """The source has ended by itself. Returns False if the stream had ended before."""
+        return self.handle(Event.FINISHED, end)
 
     def stop(self, phase: Phase, cause: BaseException | None = None) -> bool:
         """Take no more text, and interrupt the source. Returns False if the stream had ended before."""
@@ -171,9 +168,10 @@ class Producer:
         """Take one step in the state, and do what that calls for. Returns whether the state has changed."""
         with self._lock:
             old = self.state
-            # Add a held chunk under this same lock, or a write could leave another one just before the end.
-            if event is Event.FINISHED and not old.end and not self.feed.add_held():
-                return False
+            # A chunk may be waiting for a character's second half. It is added under the lock that ends the
+            # stream, or a racing write could leave another one waiting.
+            if event is Event.FINISHED and not old.end:
+                self.feed.add_held()
             state, effects = step(old, event, detail, time.monotonic())
             self.state = state
             shorter = self._put_back_found(state.end) if self._found and state.end else None
@@ -244,9 +242,6 @@ class Producer:
     def _drop(self, feed: LocalFeed) -> None:
         self.job.update_backlog()
         feed.finish(Phase.REPLACED)
-
-    def _fail_at_size_limit(self) -> None:
-        self.fail_at_limit(f"max_stream_size is {self._services.options.max_stream_size} characters")
 
 
 def plain_chunk(chunk: object) -> str:

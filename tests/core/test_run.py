@@ -47,9 +47,10 @@ def test_the_last_failure_is_stored_and_raised(here):
     assert until_error(here.resume_existing_stream("s"), StreamFailed)[0] == ["a"]
 
 
-def test_a_limit_is_raised(connect):
+@pytest.mark.parametrize("chunk", ["ab", "a\ud83d"], ids=["whole", "ends in half a character"])
+def test_a_limit_is_raised(connect, chunk):
     with pytest.raises(LimitExceeded, match="max_stream_size"):
-        connect(max_stream_size=1).run("s", ["ab"], will_retry=True)
+        connect(max_stream_size=1).run("s", [chunk], will_retry=True)
     assert connect().has_existing_stream("s") == "failed"
 
 

@@ -261,11 +261,8 @@ def test_a_held_half_is_added_once_when_two_threads_close_a_writer(connect, monk
     assert list(context.resume_existing_stream("s")) == ["a\ud83d"]
 
 
-@pytest.mark.parametrize(("limit", "expected"), [(9, ("done", "ab\ud83d")), (2, ("failed", "a"))])
-def test_a_half_that_is_written_as_a_writer_closes_is_not_dropped_from_a_done_text(
-    connect, monkeypatch, limit, expected
-):
-    writer, handle = (context := connect(max_stream_size=limit)).writer("s"), Producer.handle
+def test_a_half_that_is_written_as_a_writer_closes_is_not_dropped_from_a_done_text(connect, monkeypatch):
+    writer, handle = (context := connect()).writer("s"), Producer.handle
 
     def write_first(producer, *args):
         monkeypatch.undo()
@@ -276,7 +273,11 @@ def test_a_half_that_is_written_as_a_writer_closes_is_not_dropped_from_a_done_te
     monkeypatch.setattr(Producer, "handle", write_first)
     writer.close()
     snapshot = context.snapshot("s")
-    assert (snapshot.state, snapshot.text) == expected
+    assert (snapshot.state, snapshot.text) == ("done", "ab\ud83d")
+
+
+def test_a_character_that_comes_in_halves_counts_once_against_the_size_limit(connect):
+    assert list(connect(max_stream_size=2).resumable_stream("s", ["a\ud83d", "\ude00"])) == ["a\U0001f600"]
 
 
 def test_a_half_past_the_size_limit_fails_the_stream(connect):

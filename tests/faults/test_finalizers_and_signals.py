@@ -370,12 +370,12 @@ def test_a_close_in_the_middle_of_a_writers_call_does_not_wait_for_that_call(con
 
 
 @pytest.mark.parametrize("refused", ["x", "x\ud83d"])
-def test_a_close_that_races_a_write_past_the_limit_does_not_make_a_short_text_done(connect, refused):
+def test_a_close_that_races_a_write_past_the_limit_keeps_every_earlier_write(connect, refused):
     writer = (context := connect(max_stream_size=10)).writer("s")
-    writer.writelines(["12345678", "held\ud83d"])
+    writer.writelines(["12345", "held\ud83d"])
     assert not writer._producer.feed.add(refused)  # its thread has yet to fail the stream
     writer.close()
-    assert context.has_existing_stream("s") == "failed"
+    assert list(context.resume_existing_stream("s")) == ["12345", "held\ud83d"]
 
 
 def test_a_close_that_interrupts_a_write_outside_its_lock_has_stored_the_end_when_it_returns(connect):
