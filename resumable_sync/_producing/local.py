@@ -20,7 +20,8 @@ class LocalFeed(Feed):
             keys, claim.text_id, 0 if earlier else length, keeps_all=claim.terms.has_on_end or bool(earlier)
         )
         self.replaced = claim.replaced  # readers may have seen an earlier text of this stream
-        self._limit = max(limit, length)
+        # Text that was stored under a higher limit is kept whole.
+        self._limit = max(limit, length, sum(map(len, earlier)))
         self._held = ""  # a chunk that ends in half a character, and waits for the other half
         self.first_chunk_at, self._room_until = 0.0, -1
         for chunk in earlier:

@@ -65,8 +65,8 @@ class StreamWriter(io.TextIOBase):
 
         Raises `StreamCancelled` after a cancel, `StreamSuperseded` after a takeover, `LimitExceeded`
         past `max_stream_size`, `ProducerLost` after a shutdown, and `ValueError` once it is closed.
-        If a timeout or a signal interrupts it, `offset` tells whether the chunk was added. A chunk that ends
-        in half a surrogate pair is counted only at the next write.
+        If a timeout or a signal interrupts it, `offset` tells whether the chunk was added. It counts a
+        chunk that ends in half a surrogate pair only at the next write or the close.
         """
         if text is None:
             raise TypeError("a chunk must be a str, not NoneType")

@@ -661,6 +661,14 @@ def test_an_attempt_that_ends_badly_with_less_text_leaves_the_text_that_it_found
     assert (there.snapshot("s").text, there.info("s").saved) == ("abc", True)
 
 
+def test_the_text_is_put_back_whole_under_a_lower_size_limit(connect):
+    leave(connect(), "abc", "defghijk", "l")
+    endings = []
+    (context := connect(max_stream_size=5)).recover("s", Feeder("x", KeyError()), on_end=endings.append)
+    assert wait_for_end(context).state == "failed"
+    assert (endings[0].text, connect().snapshot("s").text) == ("abcdefghijkl", "abcdefghijkl")
+
+
 def test_the_text_is_put_back_though_redis_has_not_heard_of_its_replacement(connect, proxy):
     leave(connect(), "abc")
     (context := connect(proxy.url)).recover("s", source := Feeder(), on_end=(endings := queue.Queue()).put)
